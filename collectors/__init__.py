@@ -1,0 +1,1 @@
+"""What runs on a GPU node. It observes and publishes; it never judges."""

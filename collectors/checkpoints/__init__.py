@@ -1,0 +1,1 @@
+"""Finding checkpoints and telling whether they are complete."""

@@ -1,0 +1,1 @@
+"""The machine itself: its processes, its users' files, and their secrets."""

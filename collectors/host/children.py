@@ -1,0 +1,19 @@
+"""Starting our own modules as child processes."""
+
+import sys
+from pathlib import Path
+
+
+def python_module(name: str) -> list[str]:
+    """The command that runs one of our modules.
+
+    `-I` keeps a user's own `bot.py` or `collectors.py` from shadowing ours. It also forgets how
+    this process found its packages, so that is passed on.
+    """
+    search = [entry for entry in sys.path if entry and Path(entry) != Path.cwd()]
+    search.append(str(Path(__file__).parents[2]))
+    program = (
+        f"import runpy, sys; sys.path[:] = {search!r}; "
+        f"runpy.run_module({name!r}, run_name='__main__')"
+    )
+    return [sys.executable, "-I", "-c", program]

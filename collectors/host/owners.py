@@ -1,0 +1,48 @@
+"""Users, and acting with their rights."""
+
+import ctypes
+import os
+import platform
+import pwd
+from dataclasses import dataclass
+from functools import lru_cache
+
+# libc's setgroups changes every thread. The raw system call changes only the caller.
+_SETGROUPS_CALL = {"x86_64": 116, "aarch64": 159, "riscv64": 159, "ppc64le": 81, "s390x": 206}
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@dataclass(frozen=True)
+class Owner:
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+
+    @property
+    def within_reach(self) -> bool:
+        """Whether this process can take on the owner's rights."""
+        return os.geteuid() in (0, self.uid)
+
+
+@lru_cache(maxsize=4096)
+def user_name(uid: int) -> str:
+    """Asks the name service, so that LDAP users have names too. It may block."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def become(owner: Owner) -> None:
+    """Give this thread the owner's rights over files, for the rest of its life."""
+    if os.geteuid() == owner.uid:
+        return
+    call = _SETGROUPS_CALL.get(platform.machine())
+    groups = (ctypes.c_uint * len(owner.groups))(*owner.groups)
+    if call is None or _libc.syscall(call, len(owner.groups), groups) != 0:
+        raise PermissionError(f"cannot take on the groups of user {owner.uid}")
+    for change, wanted in ((_libc.setfsgid, owner.gid), (_libc.setfsuid, owner.uid)):
+        # These never report failure; a second call returns what the first one left.
+        change(ctypes.c_uint(wanted))
+        if ctypes.c_uint(change(ctypes.c_uint(wanted))).value != wanted:
+            raise PermissionError(f"cannot take on the rights of user {owner.uid}")

@@ -1,0 +1,1 @@
+"""How a collector and the bot reach each other."""

@@ -1,0 +1,70 @@
+"""What the bot asks of a collector, and what comes back. Asking twice does no more than once."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from collectors.events import Name, Record
+
+# It names a file on the node.
+CancelId = Annotated[str, Field(pattern=r"^[0-9a-f]{8,64}$")]
+
+
+class BaseRequest(Record):
+    id: Name
+    run: Name  # the collector's own name for its part of the run
+    expires: float
+
+
+class CancelStep(BaseRequest):
+    cancel: CancelId
+
+
+class Prepare(CancelStep):
+    """Freeze the set of processes, and note the checkpoints that exist. Signals nothing."""
+
+    type: Literal["prepare"] = "prepare"
+    for_sigterm: bool
+
+
+class Signal(CancelStep):
+    """Send SIGTERM to the frozen ranks and to nothing else."""
+
+    type: Literal["signal"] = "signal"
+
+
+class Verify(CancelStep):
+    """Report what has been saved and what still lives."""
+
+    type: Literal["verify"] = "verify"
+
+
+class End(CancelStep):
+    """Kill whatever is left of the run, then report as `Verify` does."""
+
+    type: Literal["end"] = "end"
+
+
+Request = Prepare | Signal | Verify | End
+
+
+class SavedCheckpoint(Record):
+    path: str
+    step: int | None = None
+
+
+class StopStatus(Record):
+    ranks_alive: int
+    processes_alive: int  # the ranks, their launcher and their children
+    gpus_held: bool | None = None
+    saved: SavedCheckpoint | None = None  # complete, and written since `Prepare` or `Signal`
+    last_good: SavedCheckpoint | None = None
+    unfinished: list[str] = []  # incomplete, and newer than the last good one
+    written: str = ""  # changes whenever a checkpoint grows
+
+
+class Answer(Record):
+    id: Name
+    refusal: str | None = None  # final: asking again will not help
+    failure: str | None = None  # it may work next time
+    status: StopStatus | None = None

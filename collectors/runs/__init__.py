@@ -1,0 +1,1 @@
+"""Grouping processes into runs, and following each one."""

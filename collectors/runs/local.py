@@ -1,0 +1,109 @@
+"""This node's part of a run."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from collectors.events import OnSigterm, Tuning
+from collectors.host.masking import mask, mask_command
+from collectors.host.owners import Owner, user_name
+from collectors.host.processes import Process, ProcessId, Stat, ancestors
+from collectors.runs import commands
+from collectors.runs.grouping import group_key
+from collectors.schedulers.membership import Membership, membership
+from collectors.units import parse_duration
+
+_MOST_COMMAND_CHARACTERS = 1000
+_MOST_NAME_CHARACTERS = 80
+_UNTELLING_JOB_NAMES = frozenset({"bash", "sh", "zsh", "wrap", "interactive", "sbatch", "STDIN"})
+
+
+@dataclass(frozen=True)
+class LocalRun:
+    id: str
+    root: Process
+    main: Process  # the one whose command line and variables describe the run
+    ranks: tuple[Process, ...]  # lowest first
+    user: str
+    name: str
+    command: str
+    started: float
+    interactive: bool
+    job: Membership | None
+    group: str | None
+    on_sigterm: OnSigterm = "unknown"
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.root.uid, self.root.gid, self.root.groups)
+
+    @property
+    def processes(self) -> list[ProcessId]:
+        return list(dict.fromkeys(each.id for each in (self.root, *self.ranks)))
+
+    def variable(self, name: str) -> str | None:
+        """One of the owner's GPUWARD_ variables."""
+        return _variable(self.main, name)
+
+    @property
+    def tuning(self) -> Tuning:
+        quiet = (self.variable("QUIET") or "0").lower() not in ("0", "false", "no", "off")
+        with suppress(ValueError):
+            after_s = parse_duration(self.variable("STALL_AFTER"))
+            return Tuning(stall_after_s=after_s or None, quiet=quiet)
+        return Tuning(quiet=quiet)
+
+
+def run_id(node: str, root: Process) -> str:
+    return f"{node}:{root.pid}:{root.id.start_ticks}"
+
+
+def describe(
+    root: Process, ranks: list[Process], node: str, now: float, *, in_jobs: bool
+) -> LocalRun:
+    lead = ranks[0] if ranks else root
+    lineage = [lead, *ancestors(lead)]
+    main = next((each for each in lineage if not commands.is_spawned(each)), lead)
+    job = membership(lead, lineage[1:]) if in_jobs else None
+    return LocalRun(
+        id=run_id(node, root),
+        root=root,
+        main=main,
+        ranks=tuple(ranks),
+        user=user_name(root.uid),
+        name=_clean(mask(_name(main, job)), _MOST_NAME_CHARACTERS),
+        command=_clean(mask_command(main.argv[:200]), _MOST_COMMAND_CHARACTERS),
+        started=round(now - root.age_s, 2),
+        interactive=commands.is_interactive(main),
+        job=job,
+        group=(key := group_key(lead, root, job, node)) and _clean(key, 200),
+    )
+
+
+def sigterm_effect(run: LocalRun, ranks: list[Stat]) -> OnSigterm:
+    """Not catching the signal is proof. Catching it proves little: Lightning saves nothing."""
+    if any(not rank.catches_sigterm and not rank.ignores_sigterm for rank in ranks):
+        return "dies"
+    if any(rank.ignores_sigterm for rank in ranks):
+        return "saves_nothing"
+    asks_for_jit = any("enable_jit_checkpoint" in argument for argument in run.main.argv)
+    return "saves" if ranks and asks_for_jit else "unknown"
+
+
+def _variable(process: Process, name: str) -> str | None:
+    return process.environ.get(f"GPUWARD_{name}", "").strip() or None
+
+
+def _name(main: Process, job: Membership | None) -> str:
+    job_name = main.environ.get("SLURM_JOB_NAME") or main.environ.get("JOB_NAME")
+    return (
+        _variable(main, "RUN_NAME")
+        or commands.option(main.argv, {"run_name", "exp_name", "experiment_name"})
+        or (job_name if job and job_name not in _UNTELLING_JOB_NAMES else None)
+        or commands.program(main.argv)
+    )
+
+
+def _clean(text: str, most: int) -> str:
+    """Arguments are bytes, and need not be UTF-8."""
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= most else f"{text[: most - 1]}…"

@@ -1,0 +1,136 @@
+"""Keeping track of which runs live on this node. It reads /proc, which can block."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from collectors.events import ActivityEvent, Gpu, GpuProcess, RankActivity
+from collectors.host.owners import user_name
+from collectors.host.processes import (
+    Process,
+    ProcessId,
+    Stat,
+    descendants,
+    live_stat,
+    read_process,
+    read_stat,
+)
+from collectors.runs import commands
+from collectors.runs.grouping import find_ranks, find_root
+from collectors.runs.local import LocalRun, describe, run_id, sigterm_effect
+
+# MPS holds memory on its clients' behalf.
+_NOT_RUNS = frozenset({"nvidia-cuda-mps-server", "Xorg", "Xwayland", "nv-hostengine"})
+
+
+@dataclass(frozen=True)
+class Census:
+    runs: dict[str, LocalRun]
+    gpus: list[Gpu] | None  # with each process's run and user filled in
+    activity: list[ActivityEvent]
+
+
+class RunTracker:
+    """A run lasts while its processes do, whatever the driver says or fails to say."""
+
+    def __init__(self, node: str, *, in_jobs: bool) -> None:
+        self._node, self._in_jobs = node, in_jobs
+        self._runs: dict[str, LocalRun] = {}
+        self._members: dict[ProcessId, tuple[Process, Process]] = {}  # with the root of its run
+        self._grouped: dict[str, set[ProcessId]] = {}
+        self._cpu: dict[ProcessId, tuple[float, float]] = {}
+
+    def count(self, gpus: Sequence[Gpu] | None, now: float) -> Census:
+        listed = [process for gpu in gpus or () for process in gpu.processes or ()]
+        stats = {process.pid: read_stat(process.pid) for process in listed}
+        memory_mib: dict[int, float] = defaultdict(float)
+        for process in listed:
+            if not process.graphics:
+                memory_mib[process.pid] += process.mem_mib or 0
+        self._members = {key: each for key, each in self._members.items() if live_stat(key)}
+        for pid in memory_mib:
+            if (stat := stats[pid]) and stat.id not in self._members:
+                self._admit(pid, memory_mib)
+        self._regroup(memory_mib, now)
+
+        cpu_before, self._cpu = self._cpu, {}
+        activity = [self._observe(run, cpu_before, now) for run in list(self._runs.values())]
+        annotated = None if gpus is None else [self._annotate(gpu, stats) for gpu in gpus]
+        return Census(dict(self._runs), annotated, activity)
+
+    def _admit(self, pid: int, on_gpus: dict[int, float]) -> None:
+        process = read_process(pid)
+        if process and commands.program(process.argv) not in _NOT_RUNS:
+            self._members[process.id] = (process, find_root(process, on_gpus))
+
+    def _regroup(self, memory_mib: dict[int, float], now: float) -> None:
+        by_root: dict[str, list[tuple[Process, Process]]] = defaultdict(list)
+        for process, root in self._members.values():
+            by_root[run_id(self._node, root)].append((process, root))
+        # A launcher outlives its ranks while it restarts them.
+        runs = {key: run for key, run in self._runs.items() if live_stat(run.root.id)}
+        grouped: dict[str, set[ProcessId]] = {}
+        for key, pairs in by_root.items():
+            members = [process for process, _ in pairs]
+            grouped[key], known = {each.id for each in members}, self._runs.get(key)
+            # A parent and its child on GPUs are told apart by memory, which changes.
+            nested = any(each.parent == other.pid for each in members for other in members)
+            if known and not nested and grouped[key] == self._grouped.get(key):
+                runs[key] = known
+                continue
+            ranks = find_ranks(members, memory_mib)
+            runs[key] = (
+                replace(known, ranks=tuple(ranks))
+                if known
+                else describe(pairs[0][1], ranks, self._node, now, in_jobs=self._in_jobs)
+            )
+        self._runs, self._grouped = runs, grouped
+
+    def _observe(
+        self, run: LocalRun, cpu_before: dict[ProcessId, tuple[float, float]], now: float
+    ) -> ActivityEvent:
+        alive = [(rank, stat) for rank in run.ranks if (stat := live_stat(rank.id))]
+        stats = [stat for _, stat in alive]
+        self._runs[run.id] = replace(run, on_sigterm=sigterm_effect(run, stats))
+        ranks = [
+            RankActivity(
+                pid=rank.pid,
+                rank=commands.rank_number(rank),
+                cpu_cores=self._cores(stat, run, cpu_before.get(rank.id)),
+            )
+            for rank, stat in alive
+        ]
+        # Ctrl-Z stops only a launcher; one stopped rank among running ones is a hang.
+        root = live_stat(run.root.id) if run.root not in run.ranks else None
+        suspended = bool(stats and all(each.suspended for each in stats))
+        return ActivityEvent(
+            time=now,
+            node=self._node,
+            run=run.id,
+            ranks=ranks,
+            suspended=suspended or bool(root and root.suspended),
+        )
+
+    def _cores(self, rank: Stat, run: LocalRun, before: tuple[float, float] | None) -> float | None:
+        """Compilers and scorers are children of the rank, so they count as its work."""
+        others = {each.pid for each in run.ranks}
+        helpers = descendants(rank.id.pid, without=others)
+        used_s, at = rank.cpu_s + sum(each.cpu_s for each in helpers), time.monotonic()
+        self._cpu[rank.id] = (used_s, at)
+        return before and round(max(0, used_s - before[0]) / (at - before[1]), 2)
+
+    def _annotate(self, gpu: Gpu, stats: dict[int, Stat | None]) -> Gpu:
+        if not gpu.processes:
+            return gpu
+        processes = [self._identify(process, stats[process.pid]) for process in gpu.processes]
+        return gpu.model_copy(update={"processes": processes})
+
+    def _identify(self, process: GpuProcess, stat: Stat | None) -> GpuProcess:
+        if stat is None or not stat.alive:
+            return process.model_copy(update={"gone": True})
+        if (member := self._members.get(stat.id)) and not process.graphics:
+            run = self._runs[run_id(self._node, member[1])]
+            return process.model_copy(update={"run": run.id, "user": run.user})
+        found = read_process(process.pid)
+        return process.model_copy(update={"user": found and user_name(found.uid)})

@@ -1,0 +1,189 @@
+"""The node's side of a cancel. It signals only processes that it has itself tied to the run."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from collectors.checkpoints.scan import Checkpoint, CheckpointScanner
+from collectors.events import Record
+from collectors.host.files import printable
+from collectors.host.lanes import Lane, in_thread
+from collectors.host.owners import Owner
+from collectors.host.processes import (
+    ProcessId,
+    descendants,
+    live_stat,
+    may_signal,
+    read_process,
+    send_signal,
+)
+from collectors.requests import SavedCheckpoint, StopStatus
+from collectors.runs.commands import rank_number
+from collectors.runs.local import LocalRun, sigterm_effect
+from collectors.units import DAY
+
+log = logging.getLogger(__name__)
+
+_KEEP_PLANS_S = 30 * DAY
+
+
+class RefusedError(Exception):
+    """The request will not be carried out. The text says why."""
+
+
+class Plan(Record):
+    """One cancel's frozen facts. On disk, they outlast the run and this process."""
+
+    owner: Owner
+    ranks: list[ProcessId]
+    rank_numbers: frozenset[int]
+    family: list[ProcessId]  # the root, the ranks and their descendants
+    output_dirs: list[str]
+    already_there: dict[str, float] = {}  # checkpoints, and when each was written
+    signalled: bool = False
+
+
+class Stopper:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._readers: dict[str, tuple[Lane, CheckpointScanner]] = {}
+
+    async def prepare(
+        self, key: str, run: LocalRun | None, output_dirs: Sequence[Path], *, for_sigterm: bool
+    ) -> None:
+        if self._file(key).exists():
+            return
+        if run is None:
+            raise RefusedError("it has already ended")
+        plan = await in_thread(lambda: _freeze(run, output_dirs, for_sigterm=for_sigterm))
+        existing = await self._checkpoints(key, plan)
+        # A save that is under way counts as new once it completes.
+        old = {str(each.path): each.written for each in existing if each.complete}
+        self._forget_old_plans()
+        self._store(key, plan.model_copy(update={"already_there": old}))
+
+    async def signal(self, key: str) -> None:
+        plan = self._load(key)
+        if plan.signalled:
+            return
+        # Recorded first: a second SIGTERM would start a second save, or kill the first.
+        self._store(key, plan.model_copy(update={"signalled": True}))
+        send_signal(plan.ranks, signal.SIGTERM)
+        log.info("Sent SIGTERM to %s.", ", ".join(str(rank.pid) for rank in plan.ranks))
+
+    async def end(self, key: str) -> None:
+        plan = self._load(key)
+        living = await in_thread(lambda: _family(plan.family, plan.owner))
+        if set(living) - set(plan.family):
+            self._store(key, plan.model_copy(update={"family": living}))
+        # SIGTERM could start a save that is then cut short. The launcher goes first, or it would
+        # restart its ranks.
+        send_signal(living, signal.SIGKILL)
+
+    async def status(self, key: str, on_gpus: Collection[int] | None) -> StopStatus:
+        plan = self._load(key)
+        # Counted before the files are read, so that ranks seen gone have nothing more to write.
+        ranks_alive = sum(live_stat(each) is not None for each in plan.ranks)
+        processes_alive = sum(live_stat(each) is not None for each in plan.family)
+        found = await self._checkpoints(key, plan)
+        good = [each for each in found if _is_whole(each, plan)]
+        fresh = [each for each in good if _is_new(each, plan)]
+        last_good = _best(fresh or good)
+        return StopStatus(
+            ranks_alive=ranks_alive,
+            processes_alive=processes_alive,
+            gpus_held=None if on_gpus is None else any(p.pid in on_gpus for p in plan.family),
+            saved=_named(last_good) if fresh else None,
+            last_good=_named(last_good),
+            unfinished=[
+                printable(each.path)
+                for each in found
+                if each not in good and (last_good is None or _order(each) > _order(last_good))
+            ],
+            written=repr([(each.size_bytes, each.written) for each in found]),
+        )
+
+    async def _checkpoints(self, key: str, plan: Plan) -> list[Checkpoint]:
+        if key not in self._readers:
+            self._readers[key] = (Lane(plan.owner), CheckpointScanner())
+        lane, scanner = self._readers[key]
+        return await lane.run(lambda: scanner.scan(map(Path, plan.output_dirs)))
+
+    def _file(self, key: str) -> Path:
+        return self._folder / f"{key}.json"
+
+    def _load(self, key: str) -> Plan:
+        try:
+            return Plan.model_validate_json(self._file(key).read_bytes())
+        except (FileNotFoundError, ValueError):
+            raise RefusedError("its node has no record of this cancel") from None
+
+    def _store(self, key: str, plan: Plan) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self._file(key).with_suffix(".new")
+        with draft.open("w") as file:
+            file.write(plan.model_dump_json())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._file(key))
+
+    def _forget_old_plans(self) -> None:
+        for file in self._folder.glob("*.json"):
+            if time.time() - file.stat().st_mtime > _KEEP_PLANS_S:
+                file.unlink()
+                self._readers.pop(file.stem, None)
+
+
+def _freeze(run: LocalRun, output_dirs: Sequence[Path], *, for_sigterm: bool) -> Plan:
+    stats = [stat for rank in run.ranks if (stat := live_stat(rank.id))]
+    family = _family(run.processes, run.owner)
+    if not family:
+        raise RefusedError("it has already ended")
+    if not all(map(may_signal, run.processes)):
+        raise RefusedError(f"gpuward may not signal {run.user}'s processes; run it as root")
+    if for_sigterm and (not stats or sigterm_effect(run, stats) == "dies"):
+        raise RefusedError("it does not catch SIGTERM now, so it would die without saving")
+    numbers = (rank_number(rank) for rank in run.ranks)
+    return Plan(
+        owner=run.owner,
+        ranks=[stat.id for stat in stats],
+        rank_numbers=frozenset(number for number in numbers if number is not None),
+        family=family,
+        output_dirs=[str(folder) for folder in output_dirs],
+    )
+
+
+def _family(known: Sequence[ProcessId], owner: Owner) -> list[ProcessId]:
+    """Those still alive, and their descendants that are the owner's."""
+    living = [each for each in known if live_stat(each)]
+    below = (stat.id for each in living for stat in descendants(each.pid, without={os.getpid()}))
+    owned = (each for each in below if (p := read_process(each.pid)) and p.uid == owner.uid)
+    return list(dict.fromkeys([*living, *owned]))
+
+
+def _is_new(checkpoint: Checkpoint, plan: Plan) -> bool:
+    return plan.already_there.get(str(checkpoint.path)) != checkpoint.written
+
+
+def _is_whole(checkpoint: Checkpoint, plan: Plan) -> bool:
+    """Ranks that stop at different steps leave their files in different folders."""
+    has_every_rank = not checkpoint.ranks or plan.rank_numbers <= checkpoint.ranks
+    return checkpoint.complete and (has_every_rank or not _is_new(checkpoint, plan))
+
+
+def _order(checkpoint: Checkpoint) -> tuple[bool, float]:
+    # One with a step can be resumed from; weights exported after it cannot.
+    return checkpoint.step is not None, checkpoint.written
+
+
+def _best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    return max(checkpoints, key=_order, default=None)
+
+
+def _named(checkpoint: Checkpoint | None) -> SavedCheckpoint | None:
+    if checkpoint is None:
+        return None
+    return SavedCheckpoint(path=printable(checkpoint.path), step=checkpoint.step)
