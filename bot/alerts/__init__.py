@@ -1,0 +1,1 @@
+"""The one lifecycle that every rule's alerts share."""

@@ -1,0 +1,114 @@
+"""The bounded queue that feeds the engine, and the loop that carries out what it decides."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+
+from bot.cancel.machine import REQUEST_LIFE_S
+from bot.cancel.record import Dispatch
+from bot.clock import Clock
+from bot.engine import Change, Engine
+from bot.store.records import Store
+from collectors.events import Event
+from collectors.link.base import Ask
+from collectors.requests import Answer, Request
+
+log = logging.getLogger(__name__)
+
+_QUEUE_LENGTH = 10_000
+_BATCH = 500
+_TICK_S = 0.25
+_SNAPSHOT_S = 30.0
+_FROZEN_S = 5.0
+
+
+class Bus:
+    def __init__(self, engine: Engine, store: Store, clock: Clock) -> None:
+        self.engine, self.clock = engine, clock
+        self.collectors: dict[str, Ask] = {}  # by node
+        self.has_notices = asyncio.Event()
+        self._store = store
+        self._queue: asyncio.Queue[Event] = asyncio.Queue(_QUEUE_LENGTH)
+        self._unstored: list[Change] = []
+        self._store_failed = False
+        self._asking: set[asyncio.Task[None]] = set()
+
+    async def publish(self, event: Event) -> None:
+        """Waits while the queue is full."""
+        await self._queue.put(event)
+
+    async def run(self) -> None:
+        snapshot_at = self.clock() + _SNAPSHOT_S
+        try:
+            while True:
+                events = []
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_TICK_S):
+                        events.append(await self._queue.get())
+                self._turn([*events, *self._waiting(_BATCH)])
+                if self.clock() >= snapshot_at:
+                    snapshot_at = self.clock() + _SNAPSHOT_S
+                    self._snapshot()
+                await asyncio.sleep(0)  # a full queue must not starve commands
+        finally:
+            self._turn(self._waiting(_QUEUE_LENGTH))
+            self._snapshot()
+
+    def _waiting(self, most: int) -> list[Event]:
+        return [self._queue.get_nowait() for _ in range(min(most, self._queue.qsize()))]
+
+    def _turn(self, events: list[Event]) -> None:
+        now = self.clock()
+        if now - self.engine.now > _FROZEN_S:
+            self.engine.overlook(now - self.engine.now)
+        self.engine.now = now
+        changes: list[Change] = []
+        for event in events:
+            try:
+                changes += self.engine.apply(event)
+            except Exception:
+                log.exception("Skipped a %s event from %s.", event.type, event.node)
+        self.carry_out([*changes, *self.engine.tick(now)])
+
+    def carry_out(self, changes: Iterable[Change]) -> None:
+        """Store the changes, and only then act on them."""
+        self._unstored += changes
+        if not self._unstored:
+            return
+        try:
+            self._store.commit(self._unstored, self.engine.cluster, self.clock())
+        except Exception as error:
+            self._note_store_failure(error)
+            return
+        stored, self._unstored, self._store_failed = self._unstored, [], False
+        self.has_notices.set()
+        for change in stored:
+            if isinstance(change, Dispatch):
+                task = asyncio.create_task(self._dispatch(change))
+                self._asking.add(task)
+                task.add_done_callback(self._asking.discard)
+
+    async def ask(self, node: str, request: Request) -> Answer:
+        if (collector := self.collectors.get(node)) is None:
+            return Answer(id=request.id, failure="no collector is connected")
+        try:
+            async with asyncio.timeout(REQUEST_LIFE_S):
+                return await collector(request)
+        except TimeoutError:
+            return Answer(id=request.id, failure="no answer")
+
+    async def _dispatch(self, dispatch: Dispatch) -> None:
+        answer = await self.ask(dispatch.node, dispatch.request)
+        self.carry_out(self.engine.cancels.note_answer(answer, self.clock()))
+
+    def _snapshot(self) -> None:
+        try:
+            self._store.snapshot(self.engine.cluster, self.clock())
+        except Exception as error:
+            self._note_store_failure(error)
+
+    def _note_store_failure(self, error: Exception) -> None:
+        if not self._store_failed:
+            log.error("Cannot write to the state folder (%s). Alerts wait until it works.", error)
+        self._store_failed = True

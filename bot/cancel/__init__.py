@@ -1,0 +1,1 @@
+"""Cancelling a run, as a pure state machine."""

@@ -1,0 +1,91 @@
+"""Commands that ask a running bot."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from bot.cancel.report import STOP_NOW
+from bot.cards import Button, Card, Reply
+from bot.cli.errors import FAILED, plain_errors
+from bot.config import load_config
+from bot.http.client import BotClient, BotError, connect
+from bot.terminal.text import as_menu, as_text, chosen
+from collectors.host.lanes import in_thread
+
+_NO_CHOICE = (
+    "Nothing was changed. To cancel without being asked, pass --save, --after-checkpoint or --now."
+)
+
+
+def gpus(run: str, config_file: Path | None, url: str | None, *, as_json: bool) -> None:
+    async def ask(bot: BotClient) -> None:
+        if as_json:
+            print(json.dumps(await (bot.run(run) if run else bot.gpus()), indent=2))
+        else:
+            _conclude(await bot.command("gpus", run), as_json=False)
+
+    _with_bot(ask, config_file, url)
+
+
+def cancel(
+    run: str, way: str | None, config_file: Path | None, url: str | None, *, as_json: bool
+) -> None:
+    async def ask(bot: BotClient) -> None:
+        reply = await bot.command("cancel", run)
+        if reply.card.buttons:
+            button = _preselected(reply, way) if way else await _choose(reply.card, as_json=as_json)
+            reply = await bot.press(button) if button else reply
+        while reply.cancel:
+            if not as_json:
+                print(
+                    "Waiting for it to stop. Ctrl-C stops waiting, but not the cancel.", flush=True
+                )
+            reply = await bot.outcome(reply.cancel)
+            if way or not reply.card.buttons:
+                break
+            reply = await bot.press(await _choose(reply.card, as_json=as_json))
+        _conclude(reply, as_json=as_json)
+
+    _with_bot(ask, config_file, url)
+
+
+def _with_bot(
+    ask: Callable[[BotClient], Awaitable[None]], config_file: Path | None, url: str | None
+) -> None:
+    async def session() -> None:
+        async with connect(load_config(config_file).server, url) as bot:
+            await ask(bot)
+
+    with plain_errors(BotError):
+        asyncio.run(session())
+
+
+def _preselected(offer: Reply, way: str) -> Button | None:
+    buttons = offer.card.buttons
+    if offer.cancel:  # one is under way already
+        return next((each for each in buttons if (each.action, way) == (STOP_NOW, "now")), None)
+    # If this way was not offered, the bot says why.
+    return Button(way, way, buttons[0].value)
+
+
+async def _choose(card: Card, *, as_json: bool) -> Button:
+    question = f"{as_text(card)}\n{as_menu(card.buttons)}\nType a number, or Enter to leave it: "
+    print(question, end="", file=sys.stderr if as_json else sys.stdout, flush=True)
+    typed = await in_thread(lambda: open(0, "rb", 0, closefd=False).readline())  # noqa: SIM115
+    if button := chosen(card.buttons, typed.decode(errors="replace")):
+        return button
+    raise BotError(_NO_CHOICE)
+
+
+def _conclude(reply: Reply, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"ok": not reply.failed} | asdict(reply.card), indent=2))
+    elif reply.failed and not reply.cancel:
+        raise BotError(reply.card.title)
+    else:
+        print(as_text(reply.card))
+    if reply.failed:
+        raise SystemExit(FAILED)

@@ -1,0 +1,53 @@
+"""`/gpus RUN`: one run."""
+
+from bot.alerts.messages import OFFER_CANCEL
+from bot.cards import Button, Card
+from bot.commands.overview import troubles
+from bot.engine import Engine
+from bot.state import phrases
+from bot.state.run import Run
+from collectors.units import format_duration, format_mib
+
+_OUTCOMES = {"unknown": "ended", "cancelled": "was cancelled"}
+
+
+def detail(engine: Engine, run: Run) -> Card:
+    training, now = run.training, engine.now
+    rate, eta_s, save = training.steps.recent, training.eta_s, training.unfinished_save
+    live = run.ended_at is None
+    facts = {
+        "Loss": None if training.loss is None else f"{training.loss:.4g}",
+        "Speed": rate and phrases.speed(rate, "step"),
+        "Last epoch": training.epoch_s and f"{training.epoch_s:.1f} s",
+        "ETA": format_duration(eta_s) if live and eta_s is not None else None,
+        "GPU use": _gpu_use(engine, run) if live else None,
+        "Incomplete checkpoint": save and phrases.checkpoint(save, now),
+        "Log": phrases.listed(dict.fromkeys(log for part in run.parts for log in part.logs)),
+        "Output": phrases.listed(dict.fromkeys(d for part in run.parts for d in part.output_dirs)),
+    }
+    blind_spots = [spot for part in run.parts[:1] for spot in part.blind_spots]
+    if any(part.unreadable for part in run.live_parts):
+        blind_spots.append("Its files are not answering, so what is shown may be old.")
+    return Card(
+        f"{run.title} {_state(engine, run)}",
+        lines=tuple(blind_spots) if live else (),
+        facts=(*phrases.summary(run, now), *((k, str(v)) for k, v in facts.items() if v)),
+        buttons=(Button("Cancel…", OFFER_CANCEL, run.id),) if live else (),
+    )
+
+
+def _state(engine: Engine, run: Run) -> str:
+    if run.ended_at is not None:
+        outcome = _OUTCOMES.get(run.outcome or "unknown", run.outcome)
+        ago, took = engine.now - run.ended_at, run.ended_at - run.started
+        return f"{outcome} {format_duration(ago)} ago, after {format_duration(took)}"
+    flags = ", ".join(troubles(engine, run))
+    return f"has run for {format_duration(engine.now - run.started)}" + f": {flags}" * bool(flags)
+
+
+def _gpu_use(engine: Engine, run: Run) -> str:
+    gpus = (gpu for name in run.nodes for gpu in engine.cluster.nodes[name].gpus)
+    held = [s.mem_mib for gpu in gpus for s in gpu.occupants if s.run == run.id and s.mem_mib]
+    utils = [use.util for use in run.gpus.values() if use.util is not None and use.load]
+    load = [f"{sum(utils) / len(utils):.0f}% load"] if utils else []
+    return ", ".join([*load, *[format_mib(sum(held))] * bool(held)])

@@ -1,0 +1,52 @@
+"""Finding the run that someone means."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from bot.commands.base import CommandError
+from bot.state import phrases
+from bot.state.cluster import Cluster
+from bot.state.run import Run
+
+_MOST_CANDIDATES = 10
+
+
+def find_run(cluster: Cluster, typed: str) -> Run:
+    """By job id, `node:pid`, bare pid or name. A live run wins over one that has ended."""
+    wanted = typed.strip().strip("`'\"“”‘’").casefold()
+    matches = [run for run in cluster.runs.values() if wanted in _names(run)]
+    live = [run for run in matches if run.ended_at is None]
+    if len(live) == 1:
+        return live[0]
+    if live:
+        candidates = [
+            f"{_unique_name(run)} ({phrases.owner(run)}'s {run.name} on {phrases.place(run)})"
+            for run in live[:_MOST_CANDIDATES]
+        ]
+        raise CommandError(
+            f"`{typed}` fits {len(live)} runs. Name one of: {'; '.join(candidates)}."
+        )
+    if matches:
+        return max(matches, key=lambda run: run.ended_at or 0)
+    # A near miss among numbers is another run, not a typo.
+    known = {run.name.casefold() for run in cluster.runs.values() if run.ended_at is None}
+    guesses = get_close_matches(wanted, known, n=1)
+    hint = f" Did you mean `{guesses[0]}`?" if guesses else ""
+    raise CommandError(f"No run is named `{typed}`.{hint} `/gpus` lists them.")
+
+
+def _names(run: Run) -> set[str]:
+    def every() -> Iterator[str]:
+        yield from (run.name, f"{run.name}.py", run.title, run.label, run.job or run.id)
+        for part in run.parts:
+            yield part.id
+            for pid in part.pids:
+                yield from (str(pid), f"{part.node}:{pid}")
+
+    return {name.casefold() for name in every()}
+
+
+def _unique_name(run: Run) -> str:
+    """Independent trainings in one job share its id."""
+    first = run.parts[0]
+    return f"{first.node}:{first.pids[0]}" if first.pids else run.id

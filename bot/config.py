@@ -1,0 +1,109 @@
+"""The bot's settings."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, SecretStr, model_validator
+
+from bot.rules.registry import Rules
+from bot.state.site import Site
+from collectors.config import CollectorSettings
+from collectors.settings import (
+    Duration,
+    Items,
+    OptionalText,
+    PositiveDuration,
+    Secret,
+    Section,
+    Settings,
+    Table,
+    UserPath,
+    load,
+)
+
+_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):(\d{1,5})")
+_EMAIL = r"[^@\s]+@[^@\s]+"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    found = _ADDRESS.fullmatch(address)
+    if not found or not 0 < int(found[3]) < 65536:
+        raise ValueError('must be a host and a port, such as "127.0.0.1:8765"')
+    return found[1] or found[2], int(found[3])
+
+
+def _address(address: str | None) -> str | None:
+    return address and split_address(address) and address
+
+
+def _shaped(pattern: str, should_be: str) -> AfterValidator:
+    def check(value: str | SecretStr | None) -> str | SecretStr | None:
+        text = value.get_secret_value() if isinstance(value, SecretStr) else value
+        if text is not None and not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {should_be}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "gpuward")
+
+
+Channel = _shaped(r"#?[^\s#]+", 'a channel, such as "#gpu-alerts" or "C024BE91L"')
+Person = _shaped(rf"[UW][A-Z0-9]+|{_EMAIL}", 'a Slack member id such as "U024BE7LH", or an email')
+PersonOrGroup = _shaped(rf"[UWS][A-Z0-9]+|{_EMAIL}", "Slack member ids, user-group ids or emails")
+Command = _shaped(r"/[a-z0-9_-]{1,31}", 'a slash and a short lower-case name, such as "/gpus"')
+
+
+class ServerSettings(Section):
+    listen: Annotated[OptionalText, AfterValidator(_address)] = None
+    state_dir: UserPath = Field(default_factory=_default_state_dir)
+    token: Secret = None
+    admin_token: Secret = None
+
+    @property
+    def socket_path(self) -> Path:
+        return self.state_dir / "bot.sock"
+
+
+class SlackSettings(Section):
+    bot_token: Annotated[Secret, _shaped(r"xox[be][.-]\S+", "the bot token, xoxb-…")] = None
+    app_token: Annotated[Secret, _shaped(r"xapp-\S+", "the app-level token, xapp-…")] = None
+    api_url: Annotated[str, _shaped(r"https?://\S+", "an http or https address")] = (
+        "https://slack.com/api/"
+    )
+    channel: Annotated[str, Channel] = "#gpu-alerts"
+    oncall_channel: Annotated[OptionalText, Channel] = None
+    admins: Items[Annotated[str, PersonOrGroup]] = ()
+    users: Table[Annotated[str, Person]] = Field(default_factory=dict)
+    gpus_command: Annotated[str, Command] = "/gpus"
+    cancel_command: Annotated[str, Command] = "/cancel"
+
+    @model_validator(mode="after")
+    def _needs_bot_token(self) -> Self:
+        if self.app_token and not self.bot_token:
+            raise ValueError("app_token is set without bot_token; set both, or neither")
+        return self
+
+
+class CancelSettings(Section):
+    save_timeout: PositiveDuration = 600
+    exit_grace: Duration = 20
+
+
+class Config(Settings):
+    server: ServerSettings = Field(default_factory=ServerSettings)
+    slack: SlackSettings = SlackSettings()
+    collector: CollectorSettings = Field(default_factory=CollectorSettings)
+    runs: Site = Site()
+    rules: Rules = Rules()
+    cancel: CancelSettings = CancelSettings()
+
+
+def load_config(given: Path | None = None) -> Config:
+    """Raises `ConfigError`."""
+    aliases = {"SLACK_BOT_TOKEN": "slack.bot_token", "SLACK_APP_TOKEN": "slack.app_token"}
+    return load(Config, given, aliases)

@@ -1,0 +1,1 @@
+"""Getting stored messages to people."""

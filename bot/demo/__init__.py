@@ -1,0 +1,1 @@
+"""The real bot and collector, watching toy trainers on simulated GPUs."""

@@ -1,0 +1,148 @@
+"""Events and time go in, changes come out. It does no I/O, so a replay runs it as the bot does."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from bot.alerts.alert import Alert, AlertChange, Subject, node_key, run_key
+from bot.alerts.lifecycle import Lifecycle
+from bot.cancel.desk import CancelDesk
+from bot.cancel.record import Cancel, Dispatch
+from bot.cards import Notice
+from bot.config import Config
+from bot.rules.base import UNKNOWN, Finding, Moment, NodeRule, RunRule, Verdict
+from bot.state.cluster import Cluster
+from bot.state.node import Node
+from bot.state.run import Run
+from collectors.events import Event
+from collectors.units import MINUTE
+
+log = logging.getLogger(__name__)
+
+Change = AlertChange | Notice | Cancel | Dispatch
+Judged = TypeVar("Judged", Run, Node)
+
+_ENDINGS = {
+    "finished": "The run has finished.",
+    "failed": "The run has failed.",
+    "cancelled": "The run was cancelled.",
+    "unknown": "The run has ended.",
+}
+
+
+@dataclass
+class Memory:
+    """What an engine needs to carry on where another stopped."""
+
+    nodes: Iterable[Node] = field(default_factory=list)
+    runs: Iterable[Run] = field(default_factory=list)
+    alerts: Iterable[Alert] = field(default_factory=list)
+    cancels: Iterable[Cancel] = field(default_factory=list)
+
+
+class Engine:
+    def __init__(self, config: Config, now: float, memory: Memory | None = None) -> None:
+        memory, rules = memory or Memory(), config.rules
+        self.now = now
+        self.cluster = Cluster(
+            config.runs, block_s=rules.slow.block_s, silent_node_s=rules.node_down.after
+        )
+        self.cluster.restore(memory.nodes, memory.runs, now)
+        self.alerts = Lifecycle(memory.alerts)
+        self.cancels = CancelDesk(config.cancel, self.cluster, memory.cancels)
+        self._run_rules = {n: r for n, r in rules if isinstance(r, RunRule) and r.enabled}
+        self._node_rules = {n: r for n, r in rules if isinstance(r, NodeRule) and r.enabled}
+        self._changed: dict[str, Node] = {}
+        self._broken_rules: set[str] = set()
+        self._sweep_at = self._prune_at = now
+
+    def apply(self, event: Event) -> list[Change]:
+        """Fold one event in. Rules wait for `tick`, so that they never see half a poll."""
+        if node := self.cluster.apply(event, self.now):
+            self._changed[node.name] = node
+        return list(self._close_ended_runs())
+
+    def tick(self, now: float) -> list[Change]:
+        self.now = now
+        changes: list[Change] = []
+        if now >= self._prune_at:
+            self._prune_at = now + MINUTE
+            changes += self._prune()
+        # Runs' clocks move only with their nodes' events. Silence is the nodes' own business.
+        changed, self._changed = self._changed, {}
+        nodes = changed
+        if now >= self._sweep_at:
+            self._sweep_at, nodes = now + 1, self.cluster.nodes
+        for node in nodes.values():
+            changes += self._judge_node(node)
+        runs = {run.id: run for node in changed.values() for run in self.cluster.runs_on(node)}
+        for run in runs.values():
+            changes += self._judge_run(run)
+        return [*changes, *self.cancels.tick(now)]
+
+    def overlook(self, seconds: float) -> None:
+        """The bot itself was not listening for this long, which is no node's silence."""
+        for node in self.cluster.nodes.values():
+            node.heard_at += seconds
+
+    def _judge_node(self, node: Node) -> Iterator[Change]:
+        key = node_key(node.name)
+        for name, rule in self._node_rules.items():
+            if finding := self._find(name, rule.judge, node, key):
+                subject = Subject(None, (node.name,))
+                yield from self.alerts.note(
+                    name, rule, subject, finding, run=None, watched_s=node.watched_s, now=self.now
+                )
+
+    def _judge_run(self, run: Run) -> Iterator[Change]:
+        subject = Subject(run.id, tuple(run.nodes))
+        if run.ignored or any(self.alerts.get("node_down", node_key(n)) for n in subject.nodes):
+            return
+        for name, rule in self._run_rules.items():
+            if rule.about_training and (run.quiet or self.cancels.is_stopping(run)):
+                continue
+            if finding := self._find(name, rule.judge, run, subject.key):
+                watched_s = run.rhythm.watched_s
+                yield from self.alerts.note(
+                    name, rule, subject, finding, run=run, watched_s=watched_s, now=self.now
+                )
+
+    def _find(
+        self, name: str, judge: Callable[[Judged, Moment], Finding], judged: Judged, key: str
+    ) -> Finding | None:
+        """A rule's finding, unless it can change nothing."""
+        alert = self.alerts.get(name, key)
+        firing = alert is not None and alert.state == "firing"
+        try:
+            finding = judge(judged, Moment(self.cluster, self.now, firing))
+        except Exception:
+            finding = UNKNOWN
+            if name not in self._broken_rules:
+                self._broken_rules.add(name)
+                log.exception("The %s rule failed on %s. The other rules carry on.", name, key)
+        return finding if alert or finding.verdict is Verdict.BREACHED else None
+
+    def _close_ended_runs(self) -> Iterator[Change]:
+        for run in self.cluster.take_ended():
+            if self.cancels.has_stopped(run):
+                run.outcome = "cancelled"
+            key = run_key(run.id)
+            for name in self._run_rules:
+                if alert := self.alerts.get(name, key):
+                    yield from self.alerts.close(
+                        alert, _ENDINGS[run.outcome or "unknown"], self.now
+                    )
+
+    def _prune(self) -> Iterator[Change]:
+        self.cluster.prune(self.now)
+        self.cancels.prune(self.now)
+        yield from self._close_ended_runs()
+        for alert in self.alerts:
+            subject = alert.subject
+            run = self.cluster.runs.get(subject.run or "")
+            watched = (
+                run and not run.ignored if subject.run else subject.nodes[0] in self.cluster.nodes
+            )
+            if not watched or alert.rule not in self._run_rules | self._node_rules:
+                yield from self.alerts.close(alert, "This is no longer watched.", self.now)

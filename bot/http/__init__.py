@@ -1,0 +1,1 @@
+"""The HTTP interface, and the client that the command line uses."""

@@ -1,0 +1,50 @@
+"""Listening: always on a private Unix socket, and on a port if one is set."""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from aiohttp import web
+
+from bot.config import split_address
+from bot.http.sockets import short_name
+from collectors.settings import ConfigError
+
+
+@asynccontextmanager
+async def _running(app: web.Application) -> AsyncIterator[web.AppRunner]:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5, handler_cancellation=True)
+    await runner.setup()
+    try:
+        yield runner
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def on_socket(app: web.Application, path: Path) -> AsyncIterator[None]:
+    """The caller holds the state folder's lock, so a socket found there is a dead bot's."""
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    with short_name(path) as name:
+        listener.bind(name)
+    path.chmod(0o600)  # before it listens: whoever can connect is an admin
+    try:
+        async with _running(app) as runner:
+            await web.SockSite(runner, listener).start()
+            yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+@asynccontextmanager
+async def on_port(app: web.Application, address: str) -> AsyncIterator[None]:
+    async with _running(app) as runner:
+        try:
+            await web.TCPSite(runner, *split_address(address)).start()
+        except OSError as error:
+            raise ConfigError(
+                f"server.listen: cannot listen on {address}: {error.strerror}. Choose another."
+            ) from None
+        yield

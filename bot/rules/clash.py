@@ -1,0 +1,130 @@
+"""`clash`: runs that should not share a GPU or a MIG slice do.
+
+The alert belongs to the run that was there first, so one intruder on eight GPUs, or eight on
+one, is one alert.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from bot.cards import shorten
+from bot.rules.base import UNKNOWN, Finding, Moment, RunRule, Verdict
+from bot.state import phrases
+from bot.state.cluster import Cluster
+from bot.state.node import GpuState, Node, Occupant
+from bot.state.run import Run
+from collectors.settings import Duration
+from collectors.units import format_duration, format_mib
+
+_MOST_COMMAND_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class _Side:
+    run: Run
+    seat: Occupant
+
+    @property
+    def arrival(self) -> tuple[float, float, str]:
+        # Runs found together, when the collector starts, are told apart by their start times.
+        return self.seat.since_s, self.run.started, self.run.id
+
+
+@dataclass(frozen=True)
+class _Overlap:
+    node: Node
+    gpu: GpuState
+    first: _Side
+    later: _Side
+
+    @property
+    def seconds(self) -> float:
+        return (self.node.sampled_s or 0) - self.later.seat.since_s
+
+
+class Clash(RunRule):
+    after: Duration = 60
+
+    about_training: ClassVar[bool] = False
+
+    @property
+    def wait_s(self) -> float:
+        return self.after
+
+    def judge(self, run: Run, at: Moment) -> Finding:
+        nodes = [at.cluster.nodes[name] for name in run.nodes]
+        held = [(n, gpu) for n in nodes for gpu in n.gpus if _seats_of(run, gpu)]
+        seen = [(n, gpu) for n, gpu in held if n.sampled_s is not None and gpu.occupants_known]
+        overlaps = [each for n, gpu in seen for each in _overlaps(run, n, gpu, at.cluster)]
+        lasting = [each for each in overlaps if each.seconds >= self.after]
+        if lasting or overlaps:
+            return _clash(lasting or overlaps, announce=bool(lasting))
+        if len(seen) < len(held):
+            return UNKNOWN
+        return Finding(Verdict.CLEAR, "The GPU is no longer shared.")
+
+
+def _seats_of(run: Run, gpu: GpuState) -> list[Occupant]:
+    return [seat for seat in gpu.workers if seat.run == run.id]
+
+
+def _overlaps(run: Run, node: Node, gpu: GpuState, cluster: Cluster) -> Iterator[_Overlap]:
+    for mine in _seats_of(run, gpu) if len(gpu.workers) > 1 else ():
+        together = (seat for seat in gpu.workers if seat.slice == mine.slice)
+        sides = (_Side(cluster.runs[seat.run], seat) for seat in together if seat.run)
+        queue = sorted((side for side in sides if not side.run.ignored), key=lambda s: s.arrival)
+        for position, later in enumerate(queue):
+            rivals = (each for each in queue[:position] if _conflict(each.run, later.run, cluster))
+            if (first := next(rivals, None)) and first.run is run:
+                yield _Overlap(node, gpu, first, later)
+
+
+def _conflict(one: Run, other: Run, cluster: Cluster) -> bool:
+    if one.job and other.job:
+        return one.job != other.job
+    if one.user is None or other.user is None:
+        return False
+    return one.user != other.user or cluster.site.is_shared(one.user)
+
+
+def _clash(overlaps: list[_Overlap], *, announce: bool) -> Finding:
+    first = overlaps[0].first.run
+    intruders = {each.later.run.id: each.later.run for each in overlaps}
+    places = phrases.listed(dict.fromkeys(map(_place, overlaps)))
+    users = " and ".join(dict.fromkeys(map(phrases.owner, [first, *intruders.values()])))
+    longest_s = max(each.seconds for each in overlaps)
+    evidence = [f"First there: {_describe([each.first for each in overlaps])}"]
+    for run in intruders.values():
+        theirs = [each for each in overlaps if each.later.run is run]
+        shared_for = format_duration(max(each.seconds for each in theirs))
+        evidence.append(
+            f"Came later, sharing for {shared_for}: {_describe([o.later for o in theirs])}"
+        )
+    return Finding(
+        Verdict.BREACHED,
+        f"GPU clash on {places}: runs of {users}",
+        tuple(evidence),
+        held_s=longest_s,
+        involves=tuple(intruders.values()),
+        news=tuple(
+            f"{phrases.owner(run)}'s run {run.title} is on the same GPU too."
+            for run in intruders.values()
+            if announce
+        ),
+    )
+
+
+def _place(overlap: _Overlap) -> str:
+    instance = overlap.first.seat.slice
+    within = "" if instance is None else f" slice {instance}"
+    return f"{overlap.node.name} GPU {overlap.gpu.index}{within}"
+
+
+def _describe(sides: list[_Side]) -> str:
+    run, seats = sides[0].run, {id(side.seat): side.seat for side in sides}.values()
+    held = [seat.mem_mib for seat in seats if seat.mem_mib is not None]
+    memory = format_mib(sum(held)) if held else "memory unknown"
+    name = f"{run.name} (job {run.job})" if run.job else run.title
+    command = shorten(run.command, _MOST_COMMAND_CHARACTERS) or "command unknown"
+    return f"{phrases.owner(run)}, {name}, {memory}: {command}"

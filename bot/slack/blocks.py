@@ -1,0 +1,81 @@
+"""Cards as Block Kit, within Slack's limits. Only the mentions given here are ever live."""
+
+from collections.abc import Iterator, Sequence
+
+from bot.cards import Button, Card, aligned, harmless
+from bot.slack.api import Json
+
+_SECTION = 2900  # of 3,000
+_ALL_BLOCKS = 9000  # undocumented; refusals start near 11,000
+_TITLE = 1500
+_LINE = 1000
+_FALLBACK = 3500  # of the 4,000 that an edit allows
+_SIGNS = {"trouble": ":red_circle: ", "good": ":white_check_mark: ", "info": ""}
+
+
+def render(card: Card, people: Sequence[str] = ()) -> Json:
+    """`people` are the Slack ids to mention."""
+    mentions = "".join(f" <@{person}>" for person in people[:20])
+    title = _escape(harmless(card.title), _TITLE)
+    blocks = [_markup(f"{_SIGNS[card.tone]}*{title.replace('*', '∗')}*{mentions}")]
+    room = _ALL_BLOCKS - len(title) - len(mentions)
+    prose = [*card.lines], [f"{name}: {value}" for name, value in card.facts]
+    for lines in prose:
+        for text in _packed([_escape(harmless(line), _LINE) for line in lines], room):
+            blocks.append({"type": "section", "text": _plain(text)})
+            room -= len(text)
+    for lines in (aligned(card.table), harmless(card.excerpt, lines=True).splitlines()):
+        # A backtick in a log or a name would end the fence.
+        for text in _packed([_escape(line.replace("`", "'"), _LINE) for line in lines], room):
+            blocks.append(_markup(f"```\n{text}\n```"))
+            room -= len(text)
+    if card.buttons:
+        blocks.append({"type": "actions", "elements": [_button(each) for each in card.buttons]})
+    # Phones show only `text`.
+    return {"text": f"{title}{mentions}", "blocks": blocks}
+
+
+def render_plainly(card: Card, people: Sequence[str] = ()) -> Json:
+    """For when Slack refuses the blocks."""
+    body = _escape(harmless("\n".join(card.lines), lines=True), _FALLBACK - _TITLE - 400)
+    return {"text": f"{render(card, people)['text']}\n{body}".strip()}
+
+
+def _escape(text: str, most: int) -> str:
+    escaped = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    if len(escaped) <= most:
+        return escaped
+    head, ampersand, tail = escaped[: most - 1].rpartition("&")
+    return (head if ampersand and ";" not in tail else head + ampersand + tail) + "…"
+
+
+def _packed(lines: list[str], room: int) -> Iterator[str]:
+    """Whole lines in as few sections as will hold them, saying how many did not fit."""
+    section = ""
+    for number, line in enumerate(lines):
+        room -= len(line) + 1
+        shown = line if room >= 0 else f"… and {len(lines) - number} more lines"
+        if len(section) + len(shown) >= _SECTION:
+            yield section
+            section = ""
+        section += f"\n{shown}" if section else shown
+        if room < 0:
+            break
+    if section.strip():
+        yield section
+
+
+def _markup(text: str) -> Json:
+    # Without `verbatim`, a bare @here in someone's text becomes a mention.
+    return {"type": "section", "text": {"type": "mrkdwn", "text": text, "verbatim": True}}
+
+
+def _plain(text: str) -> Json:
+    return {"type": "plain_text", "text": text, "emoji": False}
+
+
+def _button(button: Button) -> Json:
+    element = {"type": "button", "action_id": button.action, "value": button.value}
+    return (
+        element | {"text": _plain(button.label)} | ({"style": button.style} if button.style else {})
+    )

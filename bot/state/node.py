@@ -1,0 +1,87 @@
+"""A node and its GPUs."""
+
+from dataclasses import dataclass, field
+
+# NVML's clock reasons. Idling and the power cap are normal, and so are not here.
+_THROTTLING = {0x60: "thermal throttling", 0x80: "a power brake", 0x08: "a hardware slowdown"}
+
+
+@dataclass
+class Occupant:
+    """One run on one GPU or MIG slice, or one process that belongs to no run."""
+
+    run: str | None
+    user: str | None
+    slice: int | None
+    pids: list[int]
+    mem_mib: float | None
+    since_s: float  # on the node's watched clock
+    graphics: bool = False
+    gone: bool = False
+    stray: bool = False  # only a context that a rank of another GPU left here
+
+
+@dataclass
+class Slice:
+    id: int
+    profile: str | None
+    mem_used_mib: float | None
+    mem_total_mib: float | None
+
+
+@dataclass
+class GpuState:
+    index: int
+    uuid: str
+    name: str = "GPU"
+    util: float | None = None
+    mem_used_mib: float | None = None
+    mem_total_mib: float | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    temperature_c: float | None = None
+    slices: list[Slice] = field(default_factory=list)
+    occupants: list[Occupant] = field(default_factory=list)
+    occupants_known: bool = False  # otherwise they are the last that were known
+    lost: bool = False
+    clock_reasons: int | None = None
+
+    @property
+    def workers(self) -> list[Occupant]:
+        """The runs that compute here."""
+        return [each for each in self.occupants if each.run and not each.stray]
+
+    @property
+    def throttling(self) -> str | None:
+        reasons = self.clock_reasons or 0
+        return next((name for bits, name in _THROTTLING.items() if reasons & bits), None)
+
+
+@dataclass
+class Node:
+    name: str
+    heard_at: float  # when its latest event arrived, by the bot's clock
+    event_at: float | None = None  # the time that event carried; None after a restart
+    watched_s: float = 0.0  # time for which its events kept arriving
+    interval_s: float | None = None  # known only for a node that has a collector
+    sampled_s: float | None = None  # on the watched clock; None once the sample is stale
+    gpus: list[GpuState] = field(default_factory=list)
+    driver: str = "ok"
+    driver_detail: str = ""
+    stream: str | None = None
+    seq: int = -1
+    runs: set[str] = field(default_factory=set)  # the live ones
+
+    def is_current(self, now: float) -> bool:
+        """Whether its GPU readings still say how things are."""
+        return self.sampled_s is not None and now - self.heard_at < max(
+            120, 3 * (self.interval_s or 0)
+        )
+
+    def is_repeat(self, stream: str | None, seq: int | None) -> bool:
+        if stream is None or seq is None:
+            return False
+        if stream == self.stream and seq <= self.seq:
+            return True
+        self.stream, self.seq = stream, seq
+        return False

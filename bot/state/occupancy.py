@@ -1,0 +1,69 @@
+"""Folding a GPU sample into a node: its readings, and who is on each GPU."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from bot.state.node import GpuState, Node, Occupant, Slice
+from collectors.events import Gpu, GpuProcess
+
+# Ranks leave a bare CUDA context on GPU 0. It takes up to this much.
+_BARE_CONTEXT_MIB = 1536
+
+RunOf = Callable[[GpuProcess], str | None]
+
+
+def fold_sample(node: Node, gpus: Sequence[Gpu], run_of: RunOf) -> None:
+    most_mib: dict[int, float] = defaultdict(float)
+    for gpu in gpus:
+        for process in gpu.processes or ():
+            most_mib[process.pid] = max(most_mib[process.pid], process.mem_mib or 0)
+    known = {state.uuid: state for state in node.gpus}
+    at_index = {state.index: state.uuid for state in node.gpus}
+    node.gpus = []
+    for gpu in gpus:
+        uuid = gpu.uuid or at_index.get(gpu.index, f"index-{gpu.index}")
+        state = known.get(uuid) or GpuState(gpu.index, uuid)
+        _fold_readings(state, gpu)
+        _fold_occupants(state, gpu, run_of, most_mib, node.watched_s)
+        node.gpus.append(state)
+    node.sampled_s = node.watched_s
+
+
+def _fold_readings(state: GpuState, gpu: Gpu) -> None:
+    state.index, state.name, state.lost = gpu.index, gpu.name or state.name, gpu.lost
+    state.util, state.temperature_c = gpu.util, gpu.temperature_c
+    state.mem_used_mib, state.mem_total_mib = gpu.mem_used_mib, gpu.mem_total_mib
+    state.power_w, state.power_limit_w = gpu.power_w, gpu.power_limit_w
+    state.clock_reasons = gpu.clock_reasons
+    state.slices = [Slice(s.id, s.profile, s.mem_used_mib, s.mem_total_mib) for s in gpu.slices]
+
+
+def _fold_occupants(
+    state: GpuState, gpu: Gpu, run_of: RunOf, most_mib: dict[int, float], watched_s: float
+) -> None:
+    before = {(each.run or each.pids[0], each.slice): each for each in state.occupants}
+    now: dict[tuple[str | int, int | None], Occupant] = {}
+    for process in gpu.processes or ():
+        run, held = run_of(process), process.mem_mib
+        stray = held is not None and held <= _BARE_CONTEXT_MIB and 2 * held < most_mib[process.pid]
+        key = (run or process.pid, process.slice)
+        if occupant := now.get(key):
+            occupant.pids += [] if stray else [process.pid]
+            occupant.stray &= stray
+            if held is not None:
+                occupant.mem_mib = (occupant.mem_mib or 0) + held
+            continue
+        now[key] = Occupant(
+            run=run,
+            user=process.user,
+            slice=process.slice,
+            pids=[] if stray and run else [process.pid],
+            mem_mib=held,
+            since_s=before[key].since_s if key in before else watched_s,
+            graphics=process.graphics,
+            gone=process.gone,
+            stray=stray,
+        )
+    state.occupants_known = gpu.processes is not None and not gpu.processes_partial
+    # A failed query must not look like everyone leaving.
+    state.occupants = list((now if state.occupants_known else before | now).values())

@@ -1,0 +1,94 @@
+"""A run: one training, however many processes and nodes it has."""
+
+from dataclasses import dataclass, field
+
+from bot.state.load import GpuUse
+from bot.state.rhythm import Rhythm
+from bot.state.training import Training
+from collectors.events import OnSigterm, Outcome
+
+
+@dataclass
+class Rank:
+    pid: int
+    number: int | None = None
+    cpu_cores: float | None = None  # smoothed over a few samples
+
+
+@dataclass
+class Part:
+    """What one collector reports of the run."""
+
+    node: str
+    id: str
+    pids: list[int] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list)
+    logs: list[str] = field(default_factory=list)
+    output_dirs: list[str] = field(default_factory=list)
+    blind_spots: list[str] = field(default_factory=list)
+    on_sigterm: OnSigterm = "unknown"
+    suspended: bool = False
+    unreadable: bool = False
+    off_gpus_since_s: float | None = None  # on its node's watched clock
+    outcome: Outcome | None = None
+
+
+@dataclass
+class Run:
+    id: str
+    started: float
+    user: str | None = None
+    name: str = "run"
+    command: str = ""
+    job: str | None = None
+    group: str | None = None
+    interactive: bool = False
+    model_server: bool = False
+    ignored: bool = False
+    quiet: bool = False
+    stall_after_s: float | None = None
+    parts: list[Part] = field(default_factory=list)
+    reporter: str | None = None  # the part whose progress counts
+    gpus: dict[str, GpuUse] = field(default_factory=dict)  # by node and UUID
+    rhythm: Rhythm = field(default_factory=Rhythm)
+    training: Training = field(default_factory=Training)
+    ended_at: float | None = None
+    outcome: Outcome | None = None
+
+    @property
+    def live_parts(self) -> list[Part]:
+        return [part for part in self.parts if part.outcome is None]
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(part.node for part in self.parts))
+
+    @property
+    def label(self) -> str:
+        """What people type to name it."""
+        first = self.parts[0]
+        return self.job or (f"{first.node}:{first.pids[0]}" if first.pids else self.id)
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.label})"
+
+    @property
+    def suspended(self) -> bool:
+        return any(part.suspended for part in self.live_parts)
+
+    @property
+    def on_sigterm(self) -> OnSigterm:
+        """The worst of its parts: a save needs every rank."""
+        effects = {part.on_sigterm for part in self.live_parts}
+        worst_first: tuple[OnSigterm, ...] = ("dies", "saves_nothing", "unknown", "saves")
+        return next((effect for effect in worst_first if effect in effects), "unknown")
+
+    @property
+    def own_work(self) -> bool:
+        """Whether the work seen on its GPUs can only be its own."""
+        return any(use.load in ("work", "pinned") and not use.shared for use in self.gpus.values())
+
+    def ranks_on(self, use: GpuUse) -> list[Rank]:
+        here = (rank for part in self.parts if part.node == use.node for rank in part.ranks)
+        return [rank for rank in here if rank.pid in use.pids]

@@ -1,0 +1,158 @@
+"""How far a run has come: its steps, epochs and checkpoints."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from bot.state.rhythm import Rhythm
+from bot.state.speed import Speed
+from collectors.events import CheckpointEvent, EpochEvent, ProgressEvent
+
+_KEPT_SAVES = 16
+
+
+@dataclass
+class Save:
+    path: str
+    step: int | None
+    size_bytes: int | None
+    complete: bool
+    at: float
+
+
+@dataclass
+class Training:
+    step: int | None = None
+    total_steps: int | None = None
+    within_epoch: bool = False
+    epoch: float | None = None
+    loss: float | None = None
+    logs_progress: bool = False  # otherwise the step is its latest checkpoint's
+    stepped_at: float | None = None  # None if the next step's timing cannot be trusted
+    steps_restart: bool = False
+    ended_epoch: float | None = None
+    epoch_s: float | None = None
+    steps: Speed = field(default_factory=Speed)
+    epochs: Speed = field(default_factory=Speed)
+    saves: list[Save] = field(default_factory=list)  # oldest first
+
+    @property
+    def last_save(self) -> Save | None:
+        """The latest complete checkpoint."""
+        return next((save for save in reversed(self.saves) if save.complete), None)
+
+    @property
+    def unfinished_save(self) -> Save | None:
+        return self.saves[-1] if self.saves and not self.saves[-1].complete else None
+
+    @property
+    def reached_total(self) -> bool:
+        counted = self.step is not None and self.total_steps and not self.within_epoch
+        return bool(counted and (self.step or 0) >= (self.total_steps or 0))
+
+    @property
+    def eta_s(self) -> float | None:
+        rate = self.steps.recent
+        if not rate or self.step is None or not self.total_steps or self.within_epoch:
+            return None
+        return max(0, self.total_steps - self.step) / rate
+
+    def steps_since(self, save: Save | None) -> int | None:
+        """The steps that stopping now would lose, if the two counts can be compared."""
+        if self.step is None or self.within_epoch or self.steps_restart or not self.logs_progress:
+            return None
+        if save is None:
+            return self.step
+        return None if save.step is None else max(0, self.step - save.step)
+
+    def note_progress(self, event: ProgressEvent, rhythm: Rhythm, block_s: float) -> None:
+        new_epoch = event.epoch is not None and event.epoch != self.epoch
+        if event.step is not None:
+            # A loss can arrive late, from a buffer, so with a step to go by it is no progress.
+            moved = event.step != self.step or (new_epoch and event.within_epoch)
+            moved &= event.step > 0 or self.logs_progress  # a bar shows 0 before the first step
+            if moved:
+                self._time_steps(event, rhythm, block_s, new_epoch=new_epoch)
+            self.step, self.within_epoch = event.step, event.within_epoch
+        else:
+            moved = new_epoch or (event.loss is not None and not _same(event.loss, self.loss))
+        self.total_steps = event.total_steps or self.total_steps
+        self.epoch = self.epoch if event.epoch is None else event.epoch
+        self.loss = self.loss if event.loss is None else event.loss
+        self.logs_progress |= moved
+        if event.historic:
+            self.stepped_at = None
+            rhythm.has_progressed |= moved
+        elif moved:
+            rhythm.note_progress()
+
+    def _time_steps(
+        self, event: ProgressEvent, rhythm: Rhythm, block_s: float, *, new_epoch: bool
+    ) -> None:
+        since, self.stepped_at = self.stepped_at, event.time
+        if event.step is None or self.step is None or not self.logs_progress:
+            return
+        if event.step < self.step or (new_epoch and event.within_epoch):
+            self.steps_restart = True
+            rhythm.note_landmark()
+        elif since is not None and not event.historic:
+            seconds = event.time - since - rhythm.aside_s
+            # What is left of a short gap after a save or an evaluation is mostly polling error.
+            if seconds > (block_s if rhythm.aside_s else 0):
+                self.steps.add(event.step - self.step, seconds, block_s)
+
+    def note_epoch(self, event: EpochEvent, rhythm: Rhythm, block_s: float) -> None:
+        if event.epoch == self.ended_epoch:
+            return
+        first, self.ended_epoch = self.ended_epoch is None, event.epoch
+        self.epoch = max(event.epoch, self.epoch or 0)
+        self.logs_progress = True
+        if self.steps_restart:
+            self.stepped_at = None
+        if event.seconds and event.seconds > 0:
+            self.epoch_s, self.epochs.warm = event.seconds, True
+            if not first and not event.historic:  # the first one includes compiling
+                self.epochs.add(1, event.seconds, block_s)
+        if event.historic:
+            rhythm.has_progressed = True
+        else:
+            rhythm.note_progress()
+            rhythm.note_landmark()
+
+    def note_checkpoint(self, event: CheckpointEvent, rhythm: Rhythm, block_s: float) -> None:
+        at = event.time - (event.age_s or 0)
+        save = Save(event.path, event.step, event.size_bytes, event.complete, at)
+        known = next((each for each in self.saves if each.path == save.path), None)
+        # `last.ckpt` is written again at the same size, and only its age tells.
+        rewritten = known and event.age_s is not None and at - known.at > 1
+        if known and not rewritten and replace(save, at=known.at) == known:
+            return
+        self.saves = [*(each for each in self.saves if each is not known), save][-_KEPT_SAVES:]
+        if not event.historic:
+            if save.complete and not self.logs_progress:
+                self._step_from_checkpoint(save, block_s)
+                rhythm.note_progress()
+            else:
+                rhythm.note_saving()
+            if save.complete:
+                rhythm.saving = False
+                rhythm.note_landmark()
+        elif save.complete and not self.logs_progress and save.step is not None:
+            self.step = save.step
+
+    def _step_from_checkpoint(self, save: Save, block_s: float) -> None:
+        since, self.stepped_at = self.stepped_at, save.at
+        if save.step is None:
+            return
+        if (
+            since is not None
+            and self.step is not None
+            and save.step > self.step
+            and save.at > since
+        ):
+            self.steps.warm = True
+            self.steps.add(save.step - self.step, save.at - since, block_s)
+        self.step = save.step
+
+
+def _same(loss: float, other: float | None) -> bool:
+    return loss == other or (other is not None and math.isnan(loss) and math.isnan(other))

@@ -1,0 +1,85 @@
+"""The outbox's table: each message's newest text, and how much of it has been delivered."""
+
+import sqlite3
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from bot.cards import Notice
+
+_NOTICE = TypeAdapter(Notice)
+
+
+@dataclass(frozen=True)
+class Posted:
+    """Where a message is, in its chat's own terms."""
+
+    channel: str
+    ts: str
+
+
+PRINTED = Posted("terminal", "-")
+
+
+@dataclass(frozen=True)
+class Message:
+    notice: Notice
+    revision: int
+    posted: Posted | None
+    tried_at: float | None  # when a post began whose outcome is unknown
+
+
+class Messages:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+
+    def put(self, notice: Notice, now: float) -> None:
+        """Part of the caller's transaction."""
+        self._db.execute(
+            """INSERT INTO messages (key, notice, changed_at) VALUES (?, ?, ?)
+               ON CONFLICT (key) DO UPDATE SET
+                   notice = excluded.notice, changed_at = excluded.changed_at,
+                   revision = revision + 1
+               WHERE notice != excluded.notice""",
+            (notice.key, _NOTICE.dump_json(notice).decode(), now),
+        )
+
+    def unsent(self) -> list[str]:
+        """Keys, oldest first."""
+        query = "SELECT key FROM messages WHERE sent_revision < revision ORDER BY +rowid"
+        return [key for (key,) in self._db.execute(query)]
+
+    def get(self, key: str) -> Message | None:
+        query = "SELECT notice, revision, channel, ts, tried_at FROM messages WHERE key = ?"
+        if (row := self._db.execute(query, (key,)).fetchone()) is None:
+            return None
+        notice, revision, channel, ts, tried_at = row
+        return Message(
+            _NOTICE.validate_json(notice), revision, ts and Posted(channel, ts), tried_at
+        )
+
+    def mark_tried(self, key: str, at: float | None) -> None:
+        with self._db:
+            query = "UPDATE messages SET tried_at = ?, channel = NULL, ts = NULL WHERE key = ?"
+            self._db.execute(query, (at, key))
+
+    def mark_sent(self, message: Message, posted: Posted) -> None:
+        with self._db:
+            self._db.execute(
+                """UPDATE messages SET sent_revision = ?, channel = ?, ts = ?, tried_at = NULL
+                   WHERE key = ?""",
+                (message.revision, posted.channel, posted.ts, message.notice.key),
+            )
+
+    def forget_before(self, time: float) -> None:
+        """Part of the caller's transaction."""
+        self._db.execute("DELETE FROM messages WHERE changed_at < ?", (time,))
+
+    def channel_id(self, name: str) -> str | None:
+        row = self._db.execute("SELECT id FROM channels WHERE name = ?", (name,)).fetchone()
+        return str(row[0]) if row else None
+
+    def remember_channel(self, name: str, channel_id: str) -> None:
+        if self.channel_id(name) != channel_id:
+            with self._db:
+                self._db.execute("REPLACE INTO channels VALUES (?, ?)", (name, channel_id))

@@ -1,0 +1,87 @@
+"""Storing what the engine decides and knows."""
+
+import sqlite3
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter
+
+from bot.alerts.alert import Alert, AlertChange
+from bot.cancel.record import Cancel
+from bot.cards import Notice
+from bot.engine import Change, Memory
+from bot.state.cluster import Cluster
+from bot.state.node import Node
+from bot.state.run import Run
+from bot.store.messages import Messages
+from collectors.units import DAY
+
+T = TypeVar("T")
+
+_RETENTION_S = 30 * DAY
+# A dataclass takes its settings from what holds it, hence the tuples. A loss can be NaN.
+_CODECS: dict[type, TypeAdapter[Any]] = {
+    kind: TypeAdapter(tuple[kind], config=ConfigDict(ser_json_inf_nan="strings"))  # type: ignore[valid-type]
+    for kind in (Node, Run, Alert, Cancel)
+}
+
+
+def _encode(value: object) -> str:
+    return _CODECS[type(value)].dump_json((value,))[1:-1].decode()
+
+
+class Store:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+        self.messages = Messages(connection)
+
+    def load(self) -> Memory:
+        return Memory(
+            nodes=self._read(Node, "SELECT state FROM nodes"),
+            runs=self._read(Run, "SELECT state FROM runs"),
+            alerts=self._read(Alert, "SELECT state FROM alerts WHERE closed_at IS NULL"),
+            cancels=self._read(Cancel, "SELECT state FROM cancels"),
+        )
+
+    def commit(self, changes: Iterable[Change], cluster: Cluster, now: float) -> None:
+        """One transaction, so that no change is ever stored without its notice or its run."""
+        with self._db:
+            for change in changes:
+                if isinstance(change, Notice):
+                    self.messages.put(change, now)
+                elif isinstance(change, Cancel):
+                    closed_at = now if change.stage == "done" else None
+                    row = (change.id, closed_at, _encode(change))
+                    self._db.execute("REPLACE INTO cancels VALUES (?, ?, ?)", row)
+                    self._save_subject(cluster, change.run, (t.node for t in change.targets))
+                elif isinstance(change, AlertChange):
+                    alert = change.alert
+                    row = (alert.id, alert.resolved_at, _encode(alert))
+                    self._db.execute("REPLACE INTO alerts VALUES (?, ?, ?)", row)
+                    self._save_subject(cluster, alert.subject.run, alert.subject.nodes)
+
+    def snapshot(self, cluster: Cluster, now: float) -> None:
+        """Store every node and run, and forget what is past its time."""
+        with self._db:
+            self._db.execute("DELETE FROM nodes")
+            self._db.execute("DELETE FROM runs")
+            self._save(cluster.nodes.values(), cluster.runs.values())
+            self._db.execute("DELETE FROM alerts WHERE closed_at < ?", (now - _RETENTION_S,))
+            self._db.execute("DELETE FROM cancels WHERE closed_at < ?", (now - _RETENTION_S,))
+            self.messages.forget_before(now - _RETENTION_S)
+
+    def _save_subject(self, cluster: Cluster, run: str | None, names: Iterable[str]) -> None:
+        nodes = [cluster.nodes[name] for name in names if name in cluster.nodes]
+        runs = {run, *(key for node in nodes for key in node.runs)}
+        self._save(nodes, [cluster.runs[key] for key in runs if key in cluster.runs])
+
+    def _save(self, nodes: Iterable[Node], runs: Iterable[Run]) -> None:
+        self._db.executemany(
+            "REPLACE INTO nodes VALUES (?, ?)", ((n.name, _encode(n)) for n in nodes)
+        )
+        self._db.executemany("REPLACE INTO runs VALUES (?, ?)", ((r.id, _encode(r)) for r in runs))
+
+    def _read(self, kind: type[T], query: str) -> list[T]:
+        return [
+            _CODECS[kind].validate_json(f"[{state}]")[0] for (state,) in self._db.execute(query)
+        ]
