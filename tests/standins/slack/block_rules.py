@@ -144,7 +144,7 @@ _BLOCK = _typed(
 
 
 def check_blocks(blocks: Any, most: int = 50) -> None:
-    """Raise `RefusalError` unless the blocks fit Slack's limits. Types not modelled above are refused."""
+    """Raise `RefusalError` unless the blocks are modelled above and fit Slack's limits."""
     need(isinstance(blocks, list), "invalid_blocks_format", "blocks must be an array")
     if blocks:
         _array(_BLOCK, most)(blocks, "/blocks")

@@ -30,7 +30,7 @@ from tests.standins.slack.workspace import APP, TEAM
 
 
 class SlackStandIn(WebApi):
-    """Use as `async with SlackStandIn() as slack:`. Public attributes may be changed at any time."""
+    """Use with `async with`. Public attributes may be changed at any time."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class SlackStandIn(WebApi):
     async def wait_for(
         self, pattern: str, timeout: float = 10, *, since: float = 0, **equal: object
     ) -> Message:
-        """The first message with a matching revision made at or after `since`, and these attribute values."""
+        """The first message with these attribute values and a match made at or after `since`."""
 
         def probe() -> Message | None:
             fitting = (
@@ -108,7 +108,7 @@ class SlackStandIn(WebApi):
     async def command(
         self, command: str, text: str = "", user: str = "U1", channel: str = "C1"
     ) -> Reply:
-        """Send `text` exactly as given. An unlisted channel such as "D9" plays a DM between two people."""
+        """Send `text` as given. An unlisted channel such as "D9" plays two people's DM."""
         payload = {
             "command": command,
             "text": text,
@@ -127,7 +127,7 @@ class SlackStandIn(WebApi):
     async def click(
         self, message: Message, pattern: str, user: str = "U1", revision: int = -1
     ) -> Reply:
-        """Press the first matching button, accepting its dialog. An older `revision` plays a stale screen."""
+        """Press the first matching button. An older `revision` plays a stale screen."""
         buttons = message.revisions[revision].buttons
         button = next((b for b in buttons if re.search(pattern, b.text)), None)
         if button is None or message.user not in (None, user):

@@ -1,0 +1,54 @@
+import os
+import shutil
+
+import pytest
+
+from tests.standins.nvml import NvmlStandIn
+from tests.standins.slack.server import SlackStandIn
+from tests.support.processes import Children
+
+_OUTSIDE = ("GPUWARD_", "SLACK_", "SLURM_", "SGE_", "XDG_STATE_HOME", "PYTHONUNBUFFERED")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"would be skipped: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, tmp_path_factory):
+    """No test sees the real home, tokens or proxies, and logs are buffered as users' are."""
+    for name in list(os.environ):
+        if name.startswith(_OUTSIDE) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    (home / "empty.toml").touch()
+    monkeypatch.setenv("GPUWARD_CONFIG", str(home / "empty.toml"))
+
+
+@pytest.fixture
+def nvml(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("the stand-in driver needs a C compiler")
+    return NvmlStandIn(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+async def slack():
+    async with SlackStandIn() as stand_in:
+        yield stand_in
+    assert stand_in.violations == []
+
+
+@pytest.fixture
+def children():
+    with Children() as started:
+        yield started

@@ -1,0 +1,65 @@
+"""Real child processes for tests, and waiting for what they do."""
+
+import asyncio
+import importlib.util
+import inspect
+import os
+import subprocess
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to play a second user")
+
+
+def needs_module(*names):
+    missing = [name for name in names if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+class Children:
+    """Starts processes, and in the end kills them and all that they started, and no others."""
+
+    def __init__(self):
+        self._mark = uuid.uuid4().hex  # inherited, so that orphans are found too
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_CHILD_OF") == self._mark:
+                    process.kill()
+        for child in self._started:
+            child.kill()
+            child.wait()
+
+    def start(self, command, *, log=None, env=None, **options):
+        """`command` is a list, or a line for bash. `log` takes its stdout and stderr."""
+        argv = ["bash", "-c", command] if isinstance(command, str) else list(map(str, command))
+        environment = os.environ | (env or {}) | {"TEST_CHILD_OF": self._mark}
+        with open(log or os.devnull, "ab") as output:  # noqa: PTH123
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            child = subprocess.Popen(
+                argv, env=environment, start_new_session=True, **(streams | options)
+            )
+        self._started.append(child)
+        return child
+
+
+async def until(probe, timeout=20, *, what=None):
+    """The first true value of `probe`, which may be async."""
+    deadline = time.monotonic() + timeout
+    while True:
+        found = probe()
+        if found := await found if inspect.isawaitable(found) else found:
+            return found
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"after {timeout} s: {what() if what else inspect.getsource(probe)}")
+        await asyncio.sleep(0.05)
