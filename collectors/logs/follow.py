@@ -1,11 +1,46 @@
 """Following a growing file at the cost of its new bytes alone."""
 
 import os
+from collections.abc import Sequence
+from contextlib import closing
 from io import FileIO
+from pathlib import Path
+from typing import Protocol
 
+from collectors.host.files import open_regular
+from collectors.host.masking import mask
 from collectors.logs.reader import LogReader
+from collectors.logs.reading import Reading
 
 _MOST_BYTES_PER_POLL = 256 * 1024
+
+
+class Follower(Protocol):
+    problems: list[str]
+
+    def poll(self) -> bool: ...
+    def reading(self, final: bool = False) -> Reading: ...
+    def tail(self, lines: int) -> list[str]: ...
+    def close(self) -> None: ...
+
+
+def follow(
+    path: Path,
+    patterns: Sequence[str] = (),
+    *,
+    name: Path | None = None,
+    skip_existing: bool = False,
+) -> Follower:
+    follower = LogFollower(open_regular(path))
+    if skip_existing:
+        follower.skip_to_end()
+    return follower
+
+
+def read_file(path: Path, patterns: Sequence[str] = ()) -> Reading:
+    with closing(follow(path, patterns)) as follower:
+        follower.poll()
+        return follower.reading(final=True)
 
 
 class LogFollower:
@@ -13,6 +48,7 @@ class LogFollower:
 
     def __init__(self, file: FileIO) -> None:
         self.reader = LogReader()
+        self.problems: list[str] = []
         self._file = file
         self._offset = 0
 
@@ -31,6 +67,13 @@ class LogFollower:
         self.reader.feed(data)
         self._offset = start + len(data)
         return bool(data)
+
+    def reading(self, final: bool = False) -> Reading:
+        return self.reader.reading(final)
+
+    def tail(self, lines: int) -> list[str]:
+        data = os.pread(self._file.fileno(), 8192, max(0, self._offset - 8192))
+        return mask(data.decode(errors="replace")).splitlines()[-lines:]
 
     def close(self) -> None:
         self._file.close()

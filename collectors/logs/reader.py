@@ -3,7 +3,10 @@
 import copy
 import math
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+
+from collectors.logs.reading import Reading
 
 _MOST_LINE_BYTES = 4096
 _MOST_EPOCHS = 64
@@ -17,19 +20,8 @@ _EPOCH = re.compile(rf"\bepoch'?[ :=#]+'?{_NUMBER}", re.IGNORECASE)
 _TIME = re.compile(rf"\btime[ :=]+{_NUMBER} ?s\b", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The latest that a log says. None is unknown."""
-
-    step: int | None = None
-    total_steps: int | None = None
-    epoch: float | None = None
-    loss: float | None = None
-    epoch_times: tuple[tuple[float, float], ...] = ()  # the latest (epoch, seconds) pairs
-
-
 class LogReader:
-    def __init__(self) -> None:
+    def __init__(self, patterns: Sequence[str] = ()) -> None:
         self._reading = Reading()
         self._unfinished = b""
 
@@ -39,10 +31,10 @@ class LogReader:
         for line in lines:
             self._read(line[:_MOST_LINE_BYTES])
 
-    def reading(self) -> Reading:
+    def reading(self, final: bool = False) -> Reading:
         """Includes the unterminated last line, less a number that may be half written."""
         ahead = copy.copy(self)
-        ahead._read(re.sub(rb"[\d.e+-]+$", b"", self._unfinished))
+        ahead._read(self._unfinished if final else re.sub(rb"[\d.e+-]+$", b"", self._unfinished))
         return ahead._reading
 
     def _read(self, raw: bytes) -> None:

@@ -16,9 +16,9 @@ from collectors.events import (
     ProgressEvent,
     RunEndedEvent,
 )
-from collectors.host.files import open_regular, printable
-from collectors.logs.follow import LogFollower
-from collectors.logs.reader import Reading
+from collectors.host.files import printable
+from collectors.logs.follow import Follower, follow
+from collectors.logs.reading import Reading
 from collectors.runs.local import LocalRun
 from collectors.runs.locate import FileId, find_logs, find_output_dirs
 
@@ -45,7 +45,7 @@ class RunWatcher:
     def __init__(self, node: str) -> None:
         self.view = View()
         self._node = node
-        self._followers: dict[FileId, LogFollower] = {}
+        self._followers: dict[FileId, Follower] = {}
         self._scanner = CheckpointScanner()
         self._reported: dict[Path, Checkpoint] = {}
         self._reading = Reading()
@@ -75,10 +75,9 @@ class RunWatcher:
         for log in find_logs(run):
             with suppress(OSError):
                 if log.id not in logs:
-                    self._followers[log.id] = LogFollower(open_regular(log.path))
+                    earlier = log.written < run.started - 1  # an earlier run's lines
+                    self._followers[log.id] = follow(Path(log.path), skip_existing=earlier)
                     logs[log.id] = log.name
-                    if log.written < run.started - 1:  # an earlier run's lines
-                        self._followers[log.id].skip_to_end()
         folders = self.view.output_dirs or tuple(find_output_dirs(run))
         blind_spots = [
             *["No log file: send its output to a file, or through tee."] * (not logs),
@@ -90,7 +89,7 @@ class RunWatcher:
         followers = [each for key, each in self._followers.items() if key not in contested]
         if not sum(follower.poll() for follower in followers):
             return
-        readings = [follower.reader.reading() for follower in followers]
+        readings = [follower.reading() for follower in followers]
         counted = next((each for each in readings if each.step is not None), readings[0])
         before, self._reading = (
             self._reading,
