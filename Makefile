@@ -1,0 +1,39 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+SPECS := pyproject.toml constraints.txt
+
+.PHONY: demo test lint trainers clean
+
+demo: $(VENV)/.has-gpuward
+	@$(BIN)/gpuward demo
+
+# The tests mostly wait on other processes, so more workers than cores still pays.
+test: $(VENV)/.has-test
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# PyTorch and the trainers, without which the tests that need them are skipped.
+trainers: $(VENV)/.has-trainers
+
+clean:
+	rm -rf $(VENV) build dist .mypy_cache .ruff_cache .pytest_cache .hypothesis
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"gpuward needs Python 3.11 or later. Name one: make PYTHON=/path/to/python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-gpuward: $(SPECS) | $(BIN)/python
+	$(INSTALL) -e .
+	@touch $@
+
+$(VENV)/.has-%: $(SPECS) | $(BIN)/python
+	$(INSTALL) -e '.[$*]'
+	@touch $@ $(VENV)/.has-gpuward

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support.timeline import Timeline
+
+
+@pytest.fixture
+def line():
+    return Timeline()

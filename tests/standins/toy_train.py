@@ -1,0 +1,54 @@
+"""A home-made training loop that needs only the standard library."""
+
+import argparse
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+
+parser = argparse.ArgumentParser()
+option = parser.add_argument
+option("--output_dir", type=Path)
+option("--steps", type=int, default=100_000)
+option("--on_sigterm", choices=["save", "save_and_linger", "half_save", "nothing", "die"])
+option("--save_every", type=int, default=0)
+option("--save_seconds", type=float, default=0)
+option("--hang_at", type=int)
+option("--crash_at", type=int)
+options, _ = parser.parse_known_args()
+signals = []
+
+
+def note_signal(*_):
+    signals.append(time.time())
+    print("got SIGTERM", flush=True)
+
+
+def save(step, *, finish=True):
+    folder = options.output_dir / f"checkpoint-{step}"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "checkpoint-is-incomplete.txt").touch()
+    (folder / "weights.bin").write_bytes(bytes(1024))
+    time.sleep(options.save_seconds)
+    if finish:
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+        (folder / "checkpoint-is-incomplete.txt").unlink()
+
+
+if options.on_sigterm not in (None, "die"):
+    signal.signal(signal.SIGTERM, note_signal)
+for step in range(1, options.steps + 1):
+    time.sleep(0.05)
+    print(f"step {step}/{options.steps} loss {1 + 1 / step:.4f}", flush=True)
+    if step == options.hang_at:
+        time.sleep(3600)
+    if step == options.crash_at:
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+    if options.save_every and step % options.save_every == 0:
+        save(step)
+    if signals and options.on_sigterm != "nothing":
+        save(step, finish=options.on_sigterm != "half_save")
+        if options.on_sigterm == "save_and_linger":
+            time.sleep(3600)
+        sys.exit()
