@@ -4,11 +4,15 @@ The child answers each line on its standard input with one JSON line. It imports
 and its dictionaries have the shape of `collectors.events.Gpu`.
 """
 
+import ctypes
 import json
 import os
+import select
 import signal
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
@@ -58,10 +62,12 @@ class _Device:
         found: dict[tuple[int, int | None], Json] = {}
         answered = partial = False
         for kind in ("Graphics", "MPSCompute", "Compute"):
+            errors_before = len(self.errors)
             listed = self.read(f"Get{kind}RunningProcesses_v3", f"Get{kind}RunningProcesses_v2")
-            answered |= listed is not None
+            answered |= listed is not None and kind == "Compute"
             if listed is None and kind != "Graphics":
-                partial |= kind == "Compute" or self.errors[-1] not in _NOT_PROVIDED
+                failed = not set(self.errors[errors_before:]) <= set(_NOT_PROVIDED)
+                partial |= kind == "Compute" or failed
             for entry in listed or ():
                 if entry.pid in _IMPOSSIBLE_PIDS:
                     partial = True
@@ -71,15 +77,18 @@ class _Device:
                 process |= {"slice": instance, "graphics": kind == "Graphics"}
                 if entry.usedGpuMemory is not None:
                     process["mem_mib"] = entry.usedGpuMemory // MIB
-        return (list(found.values()) if answered else None), partial
+        return (list(found.values()) if answered or found else None), partial
 
-    def slices(self) -> list["_Device"]:
+    def slices(self) -> tuple[list["_Device"], bool]:
+        """Its MIG slices, and whether some slice may be missing."""
         mode = self.read("GetMigMode")
         if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
-            return []
+            return [], False
         slots = range(self.read("GetMaxMigDeviceCount") or 0)
-        handles = (self.read("GetMigDeviceHandleByIndex", arguments=(slot,)) for slot in slots)
-        return [_Device(handle) for handle in handles if handle]
+        errors_before = len(self.errors)
+        handles = [self.read("GetMigDeviceHandleByIndex", arguments=(slot,)) for slot in slots]
+        only_empty_slots = set(self.errors[errors_before:]) <= {pynvml.NVML_ERROR_NOT_FOUND}
+        return [_Device(handle) for handle in handles if handle], not only_empty_slots
 
     def remap(self) -> str | None:
         if rows := self.read("GetRemappedRows"):
@@ -93,10 +102,12 @@ def _watts(milliwatts: int | None) -> float | None:
 
 
 def _read_gpu(device: _Device) -> Json:
+    uuid = device.read("GetUUID")
+    nameless = pynvml.NVML_ERROR_UNKNOWN in device.errors
     rates = device.read("GetUtilizationRates")
     uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
     gpu = {
-        "uuid": device.read("GetUUID"),
+        "uuid": uuid,
         "name": device.read("GetName"),
         "minor": device.read("GetMinorNumber"),
         "util": rates.gpu if rates else None,
@@ -112,16 +123,16 @@ def _read_gpu(device: _Device) -> Json:
         "remap": device.remap(),
         **device.memory(),
     }
-    slices = device.slices()
-    gpu |= _read_slices(slices) if slices else _process_fields(*device.processes())
-    return gpu | {"lost": pynvml.NVML_ERROR_GPU_IS_LOST in device.errors}
+    slices, incomplete = device.slices()
+    gpu |= _read_slices(slices, incomplete) if slices else _process_fields(*device.processes())
+    mute = nameless and gpu["temperature_c"] is None
+    return gpu | {"lost": mute or pynvml.NVML_ERROR_GPU_IS_LOST in device.errors}
 
 
-def _read_slices(devices: list[_Device]) -> Json:
+def _read_slices(devices: list[_Device], incomplete: bool) -> Json:
     """Without privilege, a partitioned GPU gives memory and processes only slice by slice."""
     slices: dict[int, Json] = {}
     processes: list[Json] = []
-    incomplete = False
     for device in devices:
         instance = device.read("GetGpuInstanceId")
         listed, partial = device.processes()
@@ -131,7 +142,8 @@ def _read_slices(devices: list[_Device]) -> Json:
             about = {"id": instance, "uuid": device.read("GetUUID"), "profile": profile}
             slices.setdefault(instance, about | device.memory())
             processes += [process | {"slice": instance} for process in listed or ()]
-    return {"slices": list(slices.values())} | _process_fields(processes, incomplete)
+    known = processes if processes or not incomplete else None
+    return {"slices": list(slices.values())} | _process_fields(known, incomplete)
 
 
 def _process_fields(processes: list[Json] | None, partial: bool) -> Json:
@@ -143,6 +155,7 @@ class _Driver:
         self._watch_xids = watch_xids
         self._open = False
         self._events: object = None
+        self._registered: dict[int | None, int] = {}  # GPU indexes, by their handle's address
 
     def sample(self) -> Json:
         try:
@@ -172,20 +185,29 @@ class _Driver:
         return {"index": index} | _read_gpu(_Device(handle))
 
     def _add_xids(self, gpus: list[Json]) -> None:
-        if self._events is None:
-            self._events = _attempt(pynvml.nvmlEventSetCreate)
-            for gpu in gpus if self._events else ():
-                if handle := _attempt(pynvml.nvmlDeviceGetHandleByIndex, gpu["index"]):
-                    kind = pynvml.nvmlEventTypeXidCriticalError
-                    _attempt(pynvml.nvmlDeviceRegisterEvents, handle, kind, self._events)
-        for _ in range(_MOST_XIDS_PER_SAMPLE if self._events else 0):
+        self._events = self._events or _attempt(pynvml.nvmlEventSetCreate)
+        if not self._events:
+            return
+        for index in set(range(len(gpus))) - set(self._registered.values()):
+            with suppress(Exception):  # it is tried again at the next sample
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                kind = pynvml.nvmlEventTypeXidCriticalError
+                pynvml.nvmlDeviceRegisterEvents(handle, kind, self._events)
+                self._registered[_address(handle)] = index
+        for _ in range(_MOST_XIDS_PER_SAMPLE):
             if (event := _attempt(pynvml.nvmlEventSetWait_v2, self._events, 0)) is None:
                 break
-            # A GPU that fell off the bus no longer says which one it is.
-            index = _Device(event.device).read("GetIndex")
+            # A GPU that fell off the bus no longer says which one it is, but its handle does.
+            source = self._registered.get(_address(event.device))
+            if source is None:
+                source = _Device(event.device).read("GetIndex")
             for gpu in gpus:
-                if gpu["index"] == index or (index is None and gpu["lost"]):
+                if gpu["index"] == source or (source is None and gpu["lost"]):
                     gpu.setdefault("xids", []).append(event.eventData)
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
 
 
 def _attempt(call: Callable[..., Any], *arguments: object) -> Any:
@@ -195,7 +217,16 @@ def _attempt(call: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
+def _end_with_parent() -> None:
+    """While the main thread hangs in the driver, it cannot notice that its input has closed."""
+    watch = select.poll()
+    watch.register(sys.stdin, select.POLLHUP)
+    watch.poll()
+    os._exit(0)
+
+
 def _serve() -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's business
     # The driver's library may print, so answers go through a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", buffering=1)

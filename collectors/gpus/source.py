@@ -33,8 +33,17 @@ class NvmlSource:
         self._failure: Sample | None = None
         self._retry_at = 0.0
         self._known: dict[int, Gpu] = {}
+        self._turn = asyncio.Lock()
 
     async def sample(self) -> Sample:
+        async with self._turn:
+            try:
+                return await self._sample()
+            except asyncio.CancelledError:
+                await self.close()  # or its late answer would pass for the next sample
+                raise
+
+    async def _sample(self) -> Sample:
         # A child stuck in the driver may outlive SIGKILL. Starting more would pile them up.
         stuck = self._child is not None and self._child.returncode is None
         if self._failure and (stuck or time.monotonic() < self._retry_at):
@@ -46,7 +55,7 @@ class NvmlSource:
             self._failure, self._retry_at = sample, time.monotonic() + self._retry_s
             return sample
         self._failure = None
-        return Sample(health=sample.health, gpus=[self._named(gpu) for gpu in sample.gpus or ()])
+        return Sample(health=sample.health, gpus=self._named(sample.gpus or []))
 
     async def _ask(self) -> Sample:
         try:
@@ -62,18 +71,24 @@ class NvmlSource:
             async with asyncio.timeout(self._timeout_s):
                 return Sample.model_validate_json(await self._child.stdout.readline())
         except TimeoutError:
-            detail = f"The driver did not answer within {self._timeout_s:.0f}s"
+            detail = f"The driver did not answer within {self._timeout_s:g}s"
             return Sample(health=Health(state="hung", detail=detail))
         except (OSError, ValueError):
             return Sample(health=Health(state="blind", detail="The driver's reader crashed"))
 
-    def _named(self, gpu: Gpu) -> Gpu:
+    def _named(self, gpus: list[Gpu]) -> list[Gpu]:
         """A lost GPU may not give its own UUID or name."""
-        if gpu.uuid:
-            self._known[gpu.index] = gpu
-        elif known := self._known.get(gpu.index):
-            return gpu.model_copy(update={"uuid": known.uuid, "name": gpu.name or known.name})
-        return gpu
+        answering = {gpu.index: gpu for gpu in gpus if gpu.uuid}
+        # Indexes shift when a GPU goes, and no two GPUs may share a UUID.
+        uuids = {gpu.uuid for gpu in answering.values()}
+        silent = {index: gpu for index, gpu in self._known.items() if gpu.uuid not in uuids}
+        self._known = silent | answering
+        return [
+            gpu.model_copy(update={"uuid": known.uuid, "name": gpu.name or known.name})
+            if not gpu.uuid and (known := self._known.get(gpu.index))
+            else gpu
+            for gpu in gpus
+        ]
 
     async def close(self) -> None:
         if self._child and self._child.returncode is None:
