@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 
 MIB = 1024 * 1024
 MINUTE = 60.0
@@ -23,7 +24,8 @@ def parse_duration(value: object) -> float:
     """Seconds from a number, or from text such as "90s", "5m" or "1h30m"."""
     seconds = math.nan
     if isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = float(value)
+        with suppress(OverflowError):
+            seconds = float(value)
     elif isinstance(value, str) and len(value) <= 64:
         text = value.strip().lower()
         if re.fullmatch(_AMOUNT, text):

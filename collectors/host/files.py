@@ -4,11 +4,14 @@ import errno
 import os
 import re
 import stat
+from contextlib import suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
-from collectors.host.processes import read_link, read_proc
+from collectors.host.processes import read_link, read_proc, read_process
+
+_MOST_LINKS = 40
 
 
 def open_regular(path: str | Path) -> FileIO:
@@ -36,22 +39,64 @@ def read_whole(path: str | Path, most_bytes: int) -> bytes | None:
 def as_seen_by(pid: int, path: str) -> Path | None:
     """Our name for a path that a process names, which differs if it is in a container.
 
-    None if the path is relative and the process's folder is not ours to see.
+    The path need not exist yet. None if the process has gone, or its view is not ours to see.
     """
-    if not path.startswith("/"):
-        if (cwd := read_link(pid, "cwd")) is None:
-            return None
-        path = f"{cwd}/{path}"
-    inside = Path(os.path.normpath(path))
-    through = Path(f"/proc/{pid}/root{inside}")
-    anchor = next((each for each in (through, *through.parents) if each.exists()), through)
-    unmade = through.relative_to(anchor)
+    if (root := read_link(pid, "root")) is None:
+        same_view = read_proc(pid, "mountinfo") == read_proc(os.getpid(), "mountinfo")
+        return Path(os.path.normpath(path)) if same_view and path.startswith("/") else None
+    door = Path(f"/proc/{pid}/root")
+    named = _absolute(pid, path, door, root)
+    if named is None or (inside := _resolve(door, named)) is None:
+        return None
+    through = door / inside.relative_to("/")
+    anchor = next((each for each in (through, *through.parents) if _exists(each)), through)
+    if not anchor.is_relative_to(door):
+        return None
+    unmade = len(through.relative_to(anchor).parts)
     # A name of our own outlives the container, and is the one people can use.
-    for candidate in (inside, *_through_mounts(pid, inside)):
-        ours = candidate.parents[len(unmade.parts) - 1] if unmade.parts else candidate
-        if ours.exists() and ours.samefile(anchor):
-            return candidate
+    chrooted = root / inside.relative_to("/")
+    for candidate in (Path(os.path.normpath(named)), chrooted, *_through_mounts(pid, inside)):
+        with suppress(OSError, IndexError):
+            if (candidate, *candidate.parents)[unmade].samefile(anchor):
+                return candidate
     return through
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (pathlib's raises at a folder we may not enter)
+
+
+def _absolute(pid: int, path: str, door: Path, root: str) -> Path | None:
+    """The path from the process's own root. /proc names a chroot's files from ours."""
+    named = Path(path)
+    if named.is_absolute():
+        from_proc = named.is_relative_to(root) and not _exists(Path(f"{door}{named}"))
+        return "/" / named.relative_to(root) if from_proc else named
+    # No shell expands `--output_dir=~/out`. Most trainers do; the rest make a folder named `~`.
+    if named.parts[:1] == ("~",) and not _exists(Path(f"/proc/{pid}/cwd/{named}")):
+        process = read_process(pid)
+        if process and (home := process.environ.get("HOME", "")).startswith("/"):
+            return Path(home, *named.parts[1:])
+    cwd = read_link(pid, "cwd")
+    if cwd is None or not Path(cwd).is_relative_to(root):
+        return None
+    return "/" / Path(cwd).relative_to(root) / named
+
+
+def _resolve(door: Path, named: Path) -> Path | None:
+    """Follow links as the process would: the kernel would start an absolute one at our root."""
+    resolved, waiting, links = Path("/"), list(reversed(named.parts)), 0
+    while waiting and links <= _MOST_LINKS:
+        part = waiting.pop()
+        if part.startswith("/") or part == "..":
+            resolved = resolved.parent if part == ".." else Path("/")
+            continue
+        try:
+            waiting += reversed(Path(f"{door}{resolved / part}").readlink().parts)
+            links += 1
+        except OSError:
+            resolved /= part
+    return None if waiting else resolved
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,10 @@ def in_thread(work: Callable[[], T], owner: Owner | None = None) -> asyncio.Futu
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError as error:  # out of threads, which must not leave a lane taken
+        result.set_exception(error)
     return asyncio.wrap_future(result)
 
 

@@ -6,21 +6,27 @@ from collections.abc import Sequence
 
 MASK = "***"
 
+# A language model's tokens are no secret.
+_MODEL_TOKENS = ("eos", "bos", "pad", "unk", "sep", "cls", "mask", "max")
+_TOKEN = "".join(rf"(?<!{word}[_ -])" for word in _MODEL_TOKENS) + "token"
 # The name must end with the word, so that --max_tokens and --tokenizer keep their values.
 _SECRET_NAME = (
-    r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|authorization"
+    rf"(?:(?=token)(?<![_ -]per[_ -])(?<!s/){_TOKEN}"
+    r"|secret|passw(?:or)?d|passphrase|credentials?|authorization|(?-i:_KEY|_PASS)"
     r"|(?:api|access|secret|private|auth|license|wandb|account)[_.-]?key(?:[_-]id)?)"
 )
-_VALUE = r"""(?:(?:Bearer|Basic)\s+)?(?:"[^"]*"|'[^']*'|[^\s,;&"'}]+)"""
-_NAMED = re.compile(rf"""({_SECRET_NAME}["']?(?:=|\s=\s|:\s*)){_VALUE}""", re.IGNORECASE)
-_FLAG = rf"(?<!\S)--?[\w.-]{{0,60}}{_SECRET_NAME}"
-_AFTER_FLAG = re.compile(rf"({_FLAG}\s+)(?!-){_VALUE}", re.IGNORECASE)
+# A cut line may lack its closing quote, and JSON within JSON has its quotes escaped.
+_VALUE = r"""(?:(?:Bearer|Basic|Token)\s+)?(?:\\?"[^"\n]*"?|'[^'\n]*'?|[^\s,;&"'}]+)"""
+_NAMED = re.compile(rf"""({_SECRET_NAME}(?:\\?["'])?(?: *= *|:\s*)){_VALUE}""", re.IGNORECASE)
+_FLAG = rf"""(?<![^\s"'])--?[\w.-]{{0,60}}{_SECRET_NAME}"""
+# Tracebacks show a command as a list: ['--hf_token', '…'].
+_AFTER_FLAG = re.compile(rf"""({_FLAG}(?:["'],)?\s+)(?!["']?-){_VALUE}""", re.IGNORECASE)
 _WHOLE_ARGUMENT = re.compile(rf"([\w.+-]{{0,60}}{_SECRET_NAME}=).+", re.IGNORECASE | re.DOTALL)
-_IN_URL = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)")
+_IN_URL = re.compile(r"(://[^\s/:]{0,200}:)[^\s/]+(?=@)")
 _BY_SHAPE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{20,}|(?:xox\w|xapp)-[\w-]{6,}|gh[pousr]_\w{20,}"
     r"|github_pat_\w{20,}|glpat-[\w-]{16,}|wandb_v1_\w{20,}|(?:AKIA|ASIA)[A-Z0-9]{16})"
-    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<=Bearer )[\w.~+/=-]{8,}|(?<=wandb login )[\w-]{40,}"
 )
 
 

@@ -24,13 +24,18 @@ class Owner:
         return os.geteuid() in (0, self.uid)
 
 
-@lru_cache(maxsize=4096)
 def user_name(uid: int) -> str:
     """Asks the name service, so that LDAP users have names too. It may block."""
     try:
-        return pwd.getpwuid(uid).pw_name
+        return _known_name(uid)
     except KeyError:
         return str(uid)
+
+
+@lru_cache(maxsize=4096)
+def _known_name(uid: int) -> str:
+    """A failure is not remembered: the name service may only be down."""
+    return pwd.getpwuid(uid).pw_name
 
 
 def become(owner: Owner) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_FORKED_WITHOUT_EXEC = 0x40
 _KERNEL_LISTS_CHILDREN = Path(f"/proc/self/task/{os.getpid()}/children").exists()
 
 
@@ -35,6 +36,8 @@ class Stat:
     cpu_s: float  # with the children it has reaped
     catches_sigterm: bool
     ignores_sigterm: bool
+    blocks_sigterm: bool = False
+    image: tuple[object, ...] = ()  # changes when it executes another program
 
     @property
     def alive(self) -> bool:
@@ -57,6 +60,7 @@ class Process:
     groups: tuple[int, ...]
     argv: tuple[str, ...]
     environ: dict[str, str]
+    image: tuple[object, ...] = ()  # as in `Stat`
 
     @property
     def pid(self) -> int:
@@ -90,14 +94,19 @@ def read_stat(pid: int) -> Stat | None:
     head, _, tail = text.rpartition(")")
     fields = tail.split()
     sigterm = 1 << signal.SIGTERM - 1
+    comm = head.partition("(")[2]
+    # Where its code, stack and variables lie. For another user's process only the name shows.
+    layout = (fields[23], fields[25], *fields[48:49]) if fields[25] != "0" else comm
     return Stat(
         id=ProcessId(pid, int(fields[19])),
         parent=int(fields[1]),
-        comm=head.partition("(")[2],
+        comm=comm,
         state=fields[0],
         cpu_s=sum(map(int, fields[11:15])) / TICKS_PER_SECOND,
         catches_sigterm=bool(int(fields[31]) & sigterm),
         ignores_sigterm=bool(int(fields[30]) & sigterm),
+        blocks_sigterm=bool(int(fields[29]) & sigterm),
+        image=(int(fields[6]) & _FORKED_WITHOUT_EXEC, layout),
     )
 
 
@@ -123,6 +132,7 @@ def read_process(pid: int) -> Process | None:
         groups=tuple(map(int, fields["Groups"])),
         argv=tuple((arguments or stat.comm).split("\0")),
         environ={name: value for name, _, value in variables if name},
+        image=stat.image,
     )
 
 
