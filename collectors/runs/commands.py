@@ -3,11 +3,13 @@
 import re
 from collections.abc import Collection, Sequence
 from pathlib import PurePath
+from typing import NamedTuple
 
 from collectors.host.processes import Process, read_link
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*\w?")
-_PYTHON_FLAGS_WITH_VALUE = ("-W", "-X")
+# Short flags can be joined, and so can the value of the last: `-uc CODE`, `-mtrain`.
+_PYTHON_FLAGS = re.compile(r"-([a-zA-Z]*?)(?:([cmWX])(.*))?", re.DOTALL)
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish", "ash"})
 _WRAPPERS = frozenset({"time", "timeout", "uv", "conda", "pixi", "nsys"})
 _LAUNCHERS = frozenset(
@@ -16,29 +18,54 @@ _LAUNCHERS = frozenset(
         *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
         *("deepspeed", "ds", "deepspeed.launcher.launch", "horovodrun"),
         *("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun"),
+        *("mpirun.openmpi", "mpiexec.openmpi", "mpirun.mpich", "mpiexec.mpich"),
         *("orted", "prted", "hydra_pmi_proxy"),
     }
 )
 # These fork or spawn, yet what they start are separate runs.
 _STARTS_SEPARATE_RUNS = re.compile(r"wandb|jupyter.*|raylet|clearml.agent|celery|dask.*|sshd.*")
-_KERNELS = re.compile(r"ipykernel.*|ipython\d?|IPython|marimo.*|\w+_kernels?\..*|colab_kernel.*")
+_KERNELS = re.compile(r"ipykernel.*|ipython\d?|IPython|marimo.*|spyder_kernels\..*|colab_kernel.*")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "LOCAL_RANK")
+
+
+class _Invocation(NamedTuple):
+    name: str  # of the script, module or executable, without its folder
+    arguments: tuple[str, ...]
+    prompts: bool = False  # a Python that reads statements from its input
+
+
+def _invocation(argv: Sequence[str]) -> _Invocation:
+    # A process that has retitled itself has one argument, spaces and all.
+    path = argv[0] if len(argv) > 1 else argv[0].partition(" ")[0]
+    executable, rest, inspects = PurePath(path).name.lstrip("-"), iter(argv[1:]), False
+    if not _PYTHON.fullmatch(executable):
+        return _Invocation(executable, tuple(rest))
+    for argument in rest:
+        if not argument.startswith("-"):
+            return _Invocation(PurePath(argument).name, tuple(rest), inspects)
+        if flags := _PYTHON_FLAGS.fullmatch(argument):
+            inspects |= "i" in flags[1]
+            value = flags[2] and (flags[3] or next(rest, ""))
+            if flags[2] == "m":
+                return _Invocation(value.removesuffix(".__main__"), tuple(rest), inspects)
+            if flags[2] == "c" or argument == "-":
+                return _Invocation(executable, (value or "-", *rest), inspects)
+    return _Invocation(executable, (), prompts=True)
 
 
 def program(argv: Sequence[str]) -> str:
     """The script or module that Python runs, else the executable, without folder or `.py`."""
-    executable = PurePath(argv[0].partition(" ")[0]).name.lstrip("-")
-    arguments = iter(argv[1:] if _PYTHON.fullmatch(executable) else ())
-    for argument in arguments:
-        if argument == "-m":
-            return next(arguments, executable)
-        if argument in ("-c", "-"):
-            break
-        if argument in _PYTHON_FLAGS_WITH_VALUE:
-            next(arguments, None)
-        elif not argument.startswith("-"):
-            return PurePath(argument).name.removesuffix(".py")
-    return executable
+    return _invocation(argv).name.removesuffix(".py")
+
+
+def own_arguments(argv: Sequence[str]) -> tuple[str, ...]:
+    """What the program is given, without the interpreter's flags."""
+    return _invocation(argv).arguments
+
+
+def _tool(process: Process) -> str:
+    """With its `.py`, so that a user's `ds.py` or `dask_train.py` is not taken for a tool."""
+    return _invocation(process.argv).name
 
 
 def option(argv: Sequence[str], names: Collection[str]) -> str | None:
@@ -55,16 +82,17 @@ def option(argv: Sequence[str], names: Collection[str]) -> str | None:
 
 
 def is_launcher(process: Process) -> bool:
-    return process.comm == "pt_elastic" or program(process.argv) in _LAUNCHERS
+    # Intel's mpirun is a shell script, whose name shows only in `comm`.
+    return process.comm in ("pt_elastic", "mpirun") or _tool(process) in _LAUNCHERS
 
 
 def is_wrapper(process: Process) -> bool:
     """A shell, or a program that only runs another."""
-    return process.comm in _SHELLS or program(process.argv) in _SHELLS | _WRAPPERS
+    return process.comm in _SHELLS or _tool(process) in _SHELLS | _WRAPPERS
 
 
 def starts_separate_runs(process: Process) -> bool:
-    return bool(_STARTS_SEPARATE_RUNS.fullmatch(program(process.argv)))
+    return bool(_STARTS_SEPARATE_RUNS.fullmatch(_tool(process)))
 
 
 def is_loader_worker(comm: str) -> bool:
@@ -80,11 +108,11 @@ def is_spawned(process: Process) -> bool:
 
 
 def is_interactive(process: Process) -> bool:
-    name = program(process.argv)
-    if _KERNELS.fullmatch(name):
-        return True
-    bare = _PYTHON.fullmatch(name) and not {"-c", "-"} & set(process.argv)
-    if not bare and process.argv[1:2] != ("-i",):
+    invocation = _invocation(process.argv)
+    if _KERNELS.fullmatch(invocation.name.removesuffix(".py")):
+        scripts = any(argument.endswith(".py") for argument in invocation.arguments[:1])
+        return not (scripts and invocation.name.lower().startswith("ipython"))
+    if not invocation.prompts:
         return False
     # `python < train.py` is no prompt.
     return (read_link(process.pid, "fd/0") or "/dev/tty").startswith(("/dev/pts", "/dev/tty"))
@@ -92,8 +120,13 @@ def is_interactive(process: Process) -> bool:
 
 def rank_number(process: Process) -> int | None:
     """The rank that a launcher gave it."""
+    return next((number for _, number in rank_variables(process)), None)
+
+
+def rank_variables(process: Process) -> tuple[tuple[str, int], ...]:
+    """All that number it. A helper inherits these unchanged; a rank is given its own."""
     names: Sequence[str] = _RANK_VARIABLES
     if process.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         names = (*names, "SLURM_PROCID")
-    values = (process.environ.get(name, "") for name in names)
-    return next((int(value) for value in values if value.isdecimal() and len(value) < 9), None)
+    values = ((name, process.environ.get(name, "")) for name in names)
+    return tuple((name, int(text)) for name, text in values if text.isdecimal() and len(text) < 9)

@@ -1,14 +1,29 @@
 """Which processes make one run."""
 
+import hashlib
+import os
+import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 
-from collectors.host.processes import Process, ancestors, children, read_process
+from collectors.host.processes import (
+    Process,
+    ancestors,
+    children,
+    descendants,
+    live_stat,
+    open_files,
+    read_process,
+)
 from collectors.runs import commands
 from collectors.schedulers.membership import Membership
 
 # A CUDA context with nothing in it takes up to this much.
 _BARE_CONTEXT_MIB = 1536
 _LOOPBACK = ("localhost", "127.", "::1", "0.0.0.0")
+_RANK_OPTIONS = frozenset({"rank", "local_rank", "node_rank"})
+_RANK_OPTION = re.compile(r"--(local.)?rank[= ]\d+")
 
 
 def find_root(process: Process, on_gpus: Collection[int]) -> Process:
@@ -18,72 +33,129 @@ def find_root(process: Process, on_gpus: Collection[int]) -> Process:
     """
     root = child = process
     for parent in ancestors(process):
-        if parent.uid != process.uid or commands.starts_separate_runs(parent):
+        foreign = parent.uid != process.uid or parent.pid == os.getpid()
+        if foreign or commands.starts_separate_runs(parent):
             break
-        if commands.is_launcher(parent):
+        if commands.is_launcher(parent) or _belongs_to(root, child, parent, on_gpus):
             root = parent
-        elif commands.is_wrapper(parent):
-            # Only a script that stands between a launcher and its rank is looked through.
-            if commands.rank_number(parent) is None:
-                break
-        elif child is root and _spawned_by(child, parent, on_gpus):
-            root = parent
-        else:
-            break
+        elif commands.rank_number(parent) is None:
+            break  # only what stands between a launcher and its rank is looked through
         child = parent
     return root
 
 
-def _spawned_by(child: Process, parent: Process, on_gpus: Collection[int]) -> bool:
-    if child.argv == parent.argv or commands.is_spawned(child):
+def _belongs_to(root: Process, child: Process, parent: Process, on_gpus: Collection[int]) -> bool:
+    if commands.is_wrapper(parent):
+        return False
+    if child is root and (child.argv == parent.argv or _spawned_by(child, parent)):
         return True
-    # Lightning's first rank starts the others by running its own script again.
-    same_script = commands.program(child.argv) == commands.program(parent.argv) and (
-        child.argv[2:] == parent.argv[2:] and len(child.argv) > 1
+    numbers = commands.rank_variables(root)
+    if numbers != commands.rank_variables(parent):
+        return child is root and bool(numbers) and _runs_again(child, parent)
+    # A rank's helper inherits its variables, and would otherwise pass for one more rank.
+    is_rank = bool(numbers) and parent.environ.get("WORLD_SIZE", "1") != "1"
+    return is_rank and parent.pid in on_gpus and not commands.is_interactive(parent)
+
+
+def _spawned_by(child: Process, parent: Process) -> bool:
+    """An orphan's parent is whoever adopted it. The true one keeps a pipe to its child."""
+    if not commands.is_spawned(child):
+        return False
+    if not (files := open_files(child.pid)):  # another user's, so it cannot be cancelled either
+        return parent.pid != 1 and parent.comm != "systemd"
+    pipes = {target for fd, target in files.items() if fd > 2 and target.startswith("pipe:")}
+    return not pipes.isdisjoint(open_files(parent.pid).values())
+
+
+def _runs_again(child: Process, parent: Process) -> bool:
+    """Lightning's first rank starts the others with its own command. Hydra adds to that."""
+    given, again = commands.own_arguments(parent.argv), commands.own_arguments(child.argv)
+    return (
+        commands.program(child.argv) == commands.program(parent.argv)
+        and again[: len(given)] == given
+        and all(added.startswith("hydra.") for added in again[len(given) :])
+        and not commands.is_interactive(parent)
     )
-    return commands.rank_number(child) is not None and (same_script or parent.pid in on_gpus)
 
 
-def find_ranks(members: Sequence[Process], memory_mib: Mapping[int, float]) -> list[Process]:
-    """Of a run's processes on GPUs, those that train. Lowest rank first."""
-    by_pid = {each.pid: each for each in members if not commands.is_launcher(each)}
-    ranks = {pid: each for pid, each in by_pid.items() if not commands.is_loader_worker(each.comm)}
-    for process in list(ranks.values()):
-        parent = by_pid.get(process.parent)
-        if parent is None or commands.rank_number(process) != commands.rank_number(parent):
-            continue
-        # Either a trainer with a helper, or a spawning parent that touched CUDA before it spawned.
-        held, child_held = memory_mib.get(parent.pid, 0), memory_mib.get(process.pid, 0)
-        parent_only_spawns = held <= _BARE_CONTEXT_MIB < child_held
-        ranks.pop(parent.pid if parent_only_spawns else process.pid, None)
-    for process in list(ranks.values()):
-        ranks |= {sibling.pid: sibling for sibling in _sibling_ranks(process)}
-    return sorted(ranks.values(), key=lambda each: (commands.rank_number(each) or 0, each.pid))
+def find_ranks(
+    members: Sequence[Process], memory_mib: Mapping[int, float], root: Process | None = None
+) -> list[Process]:
+    """Of a run's processes on GPUs, those that train. Lowest rank first.
+
+    Given the root, ranks that are not on a GPU yet are included: signalling only some crashes all.
+    """
+    ranks = {each.pid: each for each in members if _may_train(each)}
+    offspring: dict[int, list[Process]] = defaultdict(list)
+    for process in ranks.values() if len(ranks) > 1 else ():
+        elder = next((each for each in ancestors(process) if each.pid in ranks), None)
+        if elder and commands.rank_variables(elder) == commands.rank_variables(process):
+            offspring[elder.pid].append(process)
+    # Either a trainer with helpers, or a spawning parent that touched CUDA before it spawned.
+    spare: set[int] = set()
+    for pid, below in offspring.items():
+        spawns = _only_spawns(ranks[pid], below, memory_mib)
+        spare |= {pid} if spawns else {each.pid for each in below}
+    found = [each for pid, each in ranks.items() if pid not in spare]
+    if root and found:
+        found = _with_root_settled(root, [*found, *_ranks_off_gpus(root, found)])
+    return sorted(found, key=lambda each: (commands.rank_number(each) or 0, each.pid))
 
 
-def _sibling_ranks(rank: Process) -> list[Process]:
-    """A rank that is not on a GPU yet is still a rank: signalling only some crashes them all."""
-    launcher = read_process(rank.parent) if commands.rank_number(rank) is not None else None
-    if launcher is None or not commands.is_launcher(launcher):
-        return []
-    siblings = filter(None, map(read_process, children(launcher.pid)))
-    return [
-        each
-        for each in siblings
-        if each.uid == rank.uid
-        and commands.rank_number(each) is not None
-        and commands.program(each.argv) == commands.program(rank.argv)
+def _may_train(process: Process) -> bool:
+    return not commands.is_launcher(process) and not commands.is_loader_worker(process.comm)
+
+
+def _only_spawns(parent: Process, below: list[Process], memory_mib: Mapping[int, float]) -> bool:
+    copies = [each for each in below if each.argv == parent.argv or commands.is_spawned(each)]
+    held, theirs = memory_mib.get(parent.pid, 0), [memory_mib.get(each.pid, 0) for each in copies]
+    if not copies or held > _BARE_CONTEXT_MIB:
+        return False
+    return max(theirs) > _BARE_CONTEXT_MIB or (len(copies) > 1 and min(theirs) >= held)
+
+
+def _ranks_off_gpus(root: Process, ranks: list[Process]) -> list[Process]:
+    taken = {(), *map(commands.rank_variables, (root, *ranks))}
+    programs = {commands.program(each.argv) for each in ranks}
+    # Ranks start no ranks, unless they are the root. Parents come before their children.
+    below = descendants(root.pid, without={each.pid for each in ranks})
+    found = []
+    for process in filter(None, (read_process(stat.id.pid) for stat in below)):
+        numbers = commands.rank_variables(process)
+        alike = commands.program(process.argv) in programs and _may_train(process)
+        if alike and numbers not in taken and find_root(process, ()).id == root.id:
+            taken.add(numbers)
+            found.append(process)
+    return found
+
+
+def _with_root_settled(root: Process, ranks: list[Process]) -> list[Process]:
+    """A script that runs itself again is rank 0, unless it started a rank 0 as well."""
+    others = [each for each in ranks if each.id != root.id]
+    numbers = [
+        each.environ.get("LOCAL_RANK", str(commands.rank_number(each)))
+        for each in others
+        if each.parent == root.pid
+        and commands.rank_variables(each) != commands.rank_variables(root)
+        and _runs_again(each, root)
     ]
+    if not numbers or commands.is_launcher(root):
+        return ranks
+    return [root, *others] if min(numbers) == "1" and live_stat(root.id) else others
 
 
 def group_key(rank: Process, root: Process, job: Membership | None, node: str) -> str | None:
     """What the parts of one distributed run have in common, on whichever node they are."""
+    if commands.is_interactive(rank):
+        return None
     variables = rank.environ
     size, port = variables.get("WORLD_SIZE", "1"), variables.get("MASTER_PORT")
     address = variables.get("MASTER_ADDR", "localhost")
     if commands.is_launcher(root) and variables.get("LOCAL_WORLD_SIZE") == size:
         return None  # all of it is here
-    if size != "1" and port:
+    # These variables are often exported for good, and then do not make a process a rank.
+    numbered = commands.rank_variables(rank) or commands.option(rank.argv, _RANK_OPTIONS)
+    if size != "1" and port and (numbered or "NODE_RANK" in variables or root.id != rank.id):
         # Within a job, the first node often says localhost where the others give its name.
         place = f"job {job.job}" if job else node if address.startswith(_LOOPBACK) else address
         return f"{place} port {port} of {size}"
@@ -91,6 +163,37 @@ def group_key(rank: Process, root: Process, job: Membership | None, node: str) -
         return f"job {job.job} step {job.step}"
     if world := variables.get("PMIX_NAMESPACE") or variables.get("OMPI_MCA_ess_base_jobid"):
         return f"job {job.job} mpi {world}" if job else f"mpi {world}"
-    if size != "1" and root.id == rank.id and commands.rank_number(rank) is not None:
-        return f"{node} parent {rank.parent} of {size}"
+    if root.id == rank.id and variables.get("WORLD_SIZE") != "1":
+        return (key := _key_among_siblings(rank)) and f"{node} {key}"
     return None
+
+
+def _key_among_siblings(rank: Process) -> str | None:
+    """Ranks with no rendezvous have only their parent in common. It may start other runs too."""
+    numbers = commands.rank_variables(rank)
+    inherited = takewhile(lambda each: commands.rank_variables(each) == numbers, ancestors(rank))
+    top = [rank, *inherited][-1] if numbers else None
+    if top is None or not top.parent:
+        return None
+    name, arguments = commands.program(rank.argv), _shared_arguments(rank)
+    cousins = (read_process(each.id.pid) for each in descendants(top.pid, without={rank.pid}))
+    if top is not rank and any(each and commands.program(each.argv) == name for each in cousins):
+        return None  # the number was merely exported in a shell
+    siblings = filter(None, map(read_process, set(children(top.parent)) - {top.pid}))
+    # Two processes with one number are in two runs.
+    rivals = [
+        each
+        for each in siblings
+        if commands.rank_variables(each) == numbers
+        and (commands.is_wrapper(each) or commands.program(each.argv) == name)
+    ]
+    if any(_shared_arguments(each) == _shared_arguments(top) for each in rivals):
+        return None
+    # Sweeps use LOCAL_RANK alone to pick a GPU, so it needs the same arguments as well.
+    weak = bool(rivals) or not {"RANK", "WORLD_SIZE"} & rank.environ.keys()
+    digest = hashlib.sha256(os.fsencode(f"{name} {arguments * weak}")).hexdigest()[:12]
+    return f"parent {top.parent} command {digest}"
+
+
+def _shared_arguments(rank: Process) -> str:
+    return _RANK_OPTION.sub("", " ".join(commands.own_arguments(rank.argv)))

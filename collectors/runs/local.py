@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 from collectors.events import OnSigterm, Tuning
 from collectors.host.masking import mask, mask_command
@@ -14,6 +15,7 @@ from collectors.units import parse_duration
 
 _MOST_COMMAND_CHARACTERS = 1000
 _MOST_NAME_CHARACTERS = 80
+_NO = ("0", "false", "f", "no", "n", "off")
 _UNTELLING_JOB_NAMES = frozenset({"bash", "sh", "zsh", "wrap", "interactive", "sbatch", "STDIN"})
 
 
@@ -46,7 +48,7 @@ class LocalRun:
 
     @property
     def tuning(self) -> Tuning:
-        quiet = (self.variable("QUIET") or "0").lower() not in ("0", "false", "no", "off")
+        quiet = (self.variable("QUIET") or "0").lower() not in _NO
         with suppress(ValueError):
             after_s = parse_duration(self.variable("STALL_AFTER"))
             return Tuning(stall_after_s=after_s or None, quiet=quiet)
@@ -62,7 +64,8 @@ def describe(
 ) -> LocalRun:
     lead = ranks[0] if ranks else root
     lineage = [lead, *ancestors(lead)]
-    main = next((each for each in lineage if not commands.is_spawned(each)), lead)
+    within = takewhile(lambda each: each.pid != root.parent, lineage if root.id != lead.id else ())
+    main = next((each for each in within if not commands.is_spawned(each)), lead)
     job = membership(lead, lineage[1:]) if in_jobs else None
     return LocalRun(
         id=run_id(node, root),
@@ -81,12 +84,16 @@ def describe(
 
 def sigterm_effect(run: LocalRun, ranks: list[Stat]) -> OnSigterm:
     """Not catching the signal is proof. Catching it proves little: Lightning saves nothing."""
-    if any(not rank.catches_sigterm and not rank.ignores_sigterm for rank in ranks):
+    if not all(
+        each.catches_sigterm or each.ignores_sigterm or each.blocks_sigterm for each in ranks
+    ):
         return "dies"
     if any(rank.ignores_sigterm for rank in ranks):
         return "saves_nothing"
     asks_for_jit = any("enable_jit_checkpoint" in argument for argument in run.main.argv)
-    return "saves" if ranks and asks_for_jit else "unknown"
+    value = commands.option(run.main.argv, {"enable_jit_checkpoint"}) or "true"
+    turned_off = value.lower() in _NO or "--no_enable_jit_checkpoint" in run.main.argv
+    return "saves" if ranks and asks_for_jit and not turned_off else "unknown"
 
 
 def _variable(process: Process, name: str) -> str | None:

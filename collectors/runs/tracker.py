@@ -1,5 +1,6 @@
 """Keeping track of which runs live on this node. It reads /proc, which can block."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -31,6 +32,17 @@ class Census:
     activity: list[ActivityEvent]
 
 
+def _is_settled(run: LocalRun, members: list[Process]) -> bool:
+    """Whether its ranks are just its processes on GPUs, and no more are expected."""
+    expected = run.main.environ.get("LOCAL_WORLD_SIZE", str(len(members)))
+    same = {each.id for each in members} == {each.id for each in run.ranks}
+    return same and expected == str(len(members))
+
+
+def _are_all_new(ranks: list[Process], run: LocalRun) -> bool:
+    return {each.id for each in ranks}.isdisjoint(each.id for each in run.ranks)
+
+
 class RunTracker:
     """A run lasts while its processes do, whatever the driver says or fails to say."""
 
@@ -38,7 +50,7 @@ class RunTracker:
         self._node, self._in_jobs = node, in_jobs
         self._runs: dict[str, LocalRun] = {}
         self._members: dict[ProcessId, tuple[Process, Process]] = {}  # with the root of its run
-        self._grouped: dict[str, set[ProcessId]] = {}
+        self._memory_mib: dict[int, float] = {}  # as last seen, so a failed query changes no rank
         self._cpu: dict[ProcessId, tuple[float, float]] = {}
 
     def count(self, gpus: Sequence[Gpu] | None, now: float) -> Census:
@@ -48,44 +60,56 @@ class RunTracker:
         for process in listed:
             if not process.graphics:
                 memory_mib[process.pid] += process.mem_mib or 0
-        self._members = {key: each for key, each in self._members.items() if live_stat(key)}
+        self._check_members(memory_mib)
         for pid in memory_mib:
             if (stat := stats[pid]) and stat.id not in self._members:
                 self._admit(pid, memory_mib)
-        self._regroup(memory_mib, now)
+        self._memory_mib = {
+            key.pid: memory_mib.get(key.pid) or self._memory_mib.get(key.pid, 0)
+            for key in self._members
+        }
+        self._regroup(now)
 
         cpu_before, self._cpu = self._cpu, {}
         activity = [self._observe(run, cpu_before, now) for run in list(self._runs.values())]
         annotated = None if gpus is None else [self._annotate(gpu, stats) for gpu in gpus]
         return Census(dict(self._runs), annotated, activity)
 
+    def _check_members(self, on_gpus: dict[int, float]) -> None:
+        for key, (process, root) in list(self._members.items()):
+            stat = live_stat(key)
+            if stat and stat.image == process.image:
+                continue
+            del self._members[key]
+            if stat:
+                # Until it executed its program, it looked like a copy of its parent.
+                self._runs.pop(run_id(self._node, root), None)
+                self._admit(key.pid, on_gpus)
+
     def _admit(self, pid: int, on_gpus: dict[int, float]) -> None:
-        process = read_process(pid)
+        process = read_process(pid) if pid != os.getpid() else None
         if process and commands.program(process.argv) not in _NOT_RUNS:
             self._members[process.id] = (process, find_root(process, on_gpus))
 
-    def _regroup(self, memory_mib: dict[int, float], now: float) -> None:
+    def _regroup(self, now: float) -> None:
         by_root: dict[str, list[tuple[Process, Process]]] = defaultdict(list)
         for process, root in self._members.values():
             by_root[run_id(self._node, root)].append((process, root))
         # A launcher outlives its ranks while it restarts them.
         runs = {key: run for key, run in self._runs.items() if live_stat(run.root.id)}
-        grouped: dict[str, set[ProcessId]] = {}
         for key, pairs in by_root.items():
-            members = [process for process, _ in pairs]
-            grouped[key], known = {each.id for each in members}, self._runs.get(key)
-            # A parent and its child on GPUs are told apart by memory, which changes.
-            nested = any(each.parent == other.pid for each in members for other in members)
-            if known and not nested and grouped[key] == self._grouped.get(key):
+            members, root = [process for process, _ in pairs], pairs[-1][1]
+            known = self._runs.get(key)
+            if known and _is_settled(known, members):
                 runs[key] = known
                 continue
-            ranks = find_ranks(members, memory_mib)
-            runs[key] = (
-                replace(known, ranks=tuple(ranks))
-                if known
-                else describe(pairs[0][1], ranks, self._node, now, in_jobs=self._in_jobs)
-            )
-        self._runs, self._grouped = runs, grouped
+            ranks = find_ranks(members, self._memory_mib, root)
+            if known and not (ranks and _are_all_new(ranks, known)):
+                runs[key] = replace(known, ranks=tuple(ranks))
+            else:
+                run = describe(root, ranks, self._node, now, in_jobs=self._in_jobs)
+                runs[key] = replace(run, started=known.started) if known else run
+        self._runs = runs
 
     def _observe(
         self, run: LocalRun, cpu_before: dict[ProcessId, tuple[float, float]], now: float
@@ -102,7 +126,7 @@ class RunTracker:
             for rank, stat in alive
         ]
         # Ctrl-Z stops only a launcher; one stopped rank among running ones is a hang.
-        root = live_stat(run.root.id) if run.root not in run.ranks else None
+        root = live_stat(run.root.id) if len(run.processes) > len(run.ranks) else None
         suspended = bool(stats and all(each.suspended for each in stats))
         return ActivityEvent(
             time=now,
