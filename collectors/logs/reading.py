@@ -36,3 +36,10 @@ class Reading:
     metrics: Mapping[str, float] = field(default_factory=dict)
     side_work: int = 0  # rises when an evaluation, or any other counter but training's, advances
     trainer: Trainer | None = None
+
+
+def latest_metrics(known: Mapping[str, float], new: Mapping[str, float]) -> dict[str, float]:
+    """Of a long report the first few are kept, since the main figures come first."""
+    fresh = list(new.items())[:MOST_METRICS]
+    older = [pair for pair in known.items() if pair[0] not in new]
+    return dict([*older, *fresh][-MOST_METRICS:])
