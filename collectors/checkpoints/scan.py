@@ -1,87 +1,118 @@
 """Listing the checkpoints in a run's output folders."""
 
-import json
-import os
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from collectors.host.files import read_whole
-from collectors.units import MIB
+from collectors.checkpoints import names
+from collectors.checkpoints.checkpoint import Checkpoint
+from collectors.checkpoints.contents import Contents, measure
+from collectors.checkpoints.disk import Disk
+from collectors.checkpoints.layouts import Finding, Proof, examine
+from collectors.checkpoints.names import SENTINEL
+from collectors.checkpoints.search import Save, find_saves
 
-SENTINEL = "checkpoint-is-incomplete.txt"
-_FOLDER = re.compile(r"checkpoint-(\d{1,18})")
-_RANK_FILE = re.compile(r"rng_state_(\d+)\.pth")
-_MOST_STATE_BYTES = 64 * MIB
-_NEWEST_EXAMINED = 8
+__all__ = ["SENTINEL", "Checkpoint", "CheckpointScanner"]
 
-
-@dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    step: int | None
-    size_bytes: int
-    written: float  # when its newest file last changed, by the file system's clock
-    complete: bool
-    ranks: frozenset[int] = frozenset()  # those that left a file of their own, if any do
-    total_steps: int | None = None
+_NEWEST = 8
+_SETTLED_S = 5.0
+_ABANDONED_S = 600.0
 
 
 class CheckpointScanner:
-    """Remembers what it has parsed, so that an unchanged checkpoint costs only a listing."""
+    """Remembers what it has read, so that an unchanged tree costs only stats."""
 
     def __init__(self) -> None:
-        self._known: dict[Path, Checkpoint] = {}
+        self._disk = Disk()
+        self._contents: dict[Path, Contents] = {}
+        self._listed: set[Path] = set()
 
-    def scan(self, folders: Iterable[Path]) -> list[Checkpoint]:
-        """The newest few checkpoints, oldest first."""
-        candidates = sorted({each for folder in folders for each in _candidates(folder)})
-        found = filter(None, (self._examine(path) for *_, path in candidates[-_NEWEST_EXAMINED:]))
-        self._known = {checkpoint.path: checkpoint for checkpoint in found}
-        return sorted(self._known.values(), key=lambda each: (each.written, each.step or 0))
+    def scan(
+        self, folders: Iterable[Path], *, since: float | None = None, now: float | None = None
+    ) -> list[Checkpoint]:
+        """The newest few checkpoints, oldest first, without those last written before `since`."""
+        now = time.time() if now is None else now
+        visited: set[tuple[int, int]] = set()
+        saves = [save for folder in folders for save in find_saves(folder, self._disk, visited)]
+        measured = filter(None, (self._measure(save, now) for save in saves))
+        # Names break ties between coarse times: checkpoint-9 comes before checkpoint-10.
+        waiting = sorted(measured, key=lambda c: (c.written, len(c.save.path.name), c.save.path))
+        self._contents = {each.save.path: each for each in waiting}
+        found: list[Checkpoint] = []
+        while waiting and len(found) < _NEWEST:
+            contents = waiting.pop()
+            if since is not None and contents.written < since:
+                break
+            earlier = [each for each in waiting if each.save.series == contents.save.series]
+            if finding := examine(contents, earlier, self._disk):
+                found.insert(0, _describe(contents, finding, now))
+        self._listed = {each.path for each in found}
+        self._disk.forget_unused()
+        found = [self._held_by_siblings(each, found, now) for each in found]
+        return [
+            replace(each, abandoned=self._is_abandoned(each, found[place + 1 :], now))
+            for place, each in enumerate(found)
+        ]
 
-    def _examine(self, path: Path) -> Checkpoint | None:
-        try:
-            size, written, names = 0, path.stat().st_mtime, os.listdir(path)  # noqa: PTH208
-        except OSError:  # the trainer deletes old checkpoints
-            return None
-        for folder, _, files in os.walk(path):
-            for name in files:
-                with suppress(OSError):
-                    about = Path(folder, name).stat()
-                    size, written = size + about.st_size, max(written, about.st_mtime)
-        known = self._known.get(path)
-        if known and known.complete and (known.size_bytes, known.written) == (size, written):
-            return known
-        # Every rank removes the sentinel, and ordinary saves have none, so its absence proves
-        # nothing. The state file is written last.
-        state = _trainer_state(path)
-        total = state.get("max_steps")
-        return Checkpoint(
-            path=path,
-            step=int(path.name.rpartition("-")[2]),
-            size_bytes=size,
-            written=written,
-            complete="global_step" in state and SENTINEL not in names,
-            ranks=frozenset(int(found[1]) for found in map(_RANK_FILE.fullmatch, names) if found),
-            total_steps=total if isinstance(total, int) and 0 < total < 2**63 else None,
-        )
+    def _measure(self, save: Save, now: float) -> Contents | None:
+        before = self._contents.get(save.path)
+        if before and before.save == save and save.path not in self._listed:
+            settled = before.quiet_s(now) >= _SETTLED_S
+            if settled and before.looks_unchanged():
+                return before
+        return measure(save, self._disk, now, before)
+
+    def _held_by_siblings(
+        self, checkpoint: Checkpoint, found: list[Checkpoint], now: float
+    ) -> Checkpoint:
+        """Files of one step belong together while one grows, whatever else their names say."""
+        numbers = _numbers(checkpoint)
+        if checkpoint.complete and checkpoint.layout == "file" and numbers:
+            for other in found:
+                beside = other.path.parent == checkpoint.path.parent
+                growing = self._contents[other.path].quiet_s(now) < _SETTLED_S
+                if beside and growing and not other.complete and _numbers(other) == numbers:
+                    return replace(checkpoint, complete=False, settling=True)
+        return checkpoint
+
+    def _is_abandoned(self, checkpoint: Checkpoint, newer: list[Checkpoint], now: float) -> bool:
+        if checkpoint.complete or checkpoint.settling:
+            return False
+        contents = self._contents[checkpoint.path]
+        quiet_s = contents.quiet_s(now)
+        rivals = [c for c in newer if c.complete and c.path.parent == checkpoint.path.parent]
+        if quiet_s >= _SETTLED_S:
+            return quiet_s >= _ABANDONED_S or bool(rivals)
+        # Saves in the background overlap, so one that was seen growing gets its time.
+        return not contents.grew and any(_is_further(each, checkpoint) for each in rivals)
 
 
-def _candidates(folder: Path) -> Iterator[tuple[float, int, Path]]:
-    for parent in (folder, folder / "checkpoints"):
-        with suppress(OSError), os.scandir(parent) as entries:
-            for entry in entries:
-                with suppress(OSError):
-                    if (named := _FOLDER.fullmatch(entry.name)) and entry.is_dir():
-                        yield entry.stat().st_mtime, int(named[1]), Path(entry.path)
+def _describe(contents: Contents, finding: Finding, now: float) -> Checkpoint:
+    path, state = contents.save.path, finding.state
+    step = names.step_of(path.name, folder=not contents.save.files)
+    settling = finding.proof is Proof.IF_QUIET and contents.quiet_s(now) < _SETTLED_S
+    return Checkpoint(
+        path=path,
+        step=state.step if step is None else step,
+        size_bytes=contents.size_bytes,
+        written=contents.written,
+        complete=finding.proof is not Proof.UNFINISHED and not settling,
+        ranks=finding.ranks,
+        total_steps=state.total_steps,
+        epoch=names.epoch_of(path.name),
+        loss=state.loss,
+        layout=finding.layout,
+        stopped_early=state.stopped_early,
+        settling=settling,
+        weights_only=finding.weights_only,
+    )
 
 
-def _trainer_state(folder: Path) -> dict[str, object]:
-    try:
-        state = json.loads(read_whole(folder / "trainer_state.json", _MOST_STATE_BYTES) or b"")
-    except (ValueError, RecursionError):
-        return {}
-    return state if isinstance(state, dict) else {}
+def _numbers(checkpoint: Checkpoint) -> list[str]:
+    return [part for part in names.save_key(checkpoint.path.name).split() if part.isdecimal()]
+
+
+def _is_further(one: Checkpoint, other: Checkpoint) -> bool:
+    pairs = ((one.step, other.step), (one.epoch, other.epoch))
+    return any(a is not None and b is not None and a > b for a, b in pairs)

@@ -1,0 +1,102 @@
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "step", "epoch"),
+    [
+        ("lightning_logs/version_0/checkpoints/epoch=2-step=36.ckpt", "lightning", 36, 2),
+        ("hpc_ckpt_1.ckpt", "lightning", None, None),
+        ("epoch-06.keras", "keras", None, 6),
+        ("model_step_300.safetensors", "file", 300, None),
+        ("iter_160000.pth", "file", 160000, None),
+        ("model_0004999.pth", "file", 4999, None),
+        ("checkpoint_12.pth.tar", "file", None, None),
+        ("model_20260312.pt", "file", None, None),
+        ("resnet50.pt", "file", None, None),
+        ("model1/epoch_2000.pt", "file", None, 2000),
+    ],
+)
+def test_structure_tells_whole_from_cut(tree, name, layout, step, epoch):
+    tree.write(name, content=b"")
+    assert tree.states() == {name: "growing"}
+    tree.write(name, cut=True)
+    assert tree.states() == tree.states(after=100) == {name: "growing"}
+    assert tree.states(after=600) == {name: "abandoned"}
+    tree.write(name)
+    (found,) = tree.scan()
+    assert (found.complete, found.layout, found.step, found.epoch) == (True, layout, step, epoch)
+
+
+@pytest.mark.parametrize("name", ["state.cpt", "job.chk", "model.h5", "state_dict.pkl", "old.pt"])
+def test_a_file_without_structure_is_complete_when_it_stops_growing(tree, name):
+    for size in (100, 200):
+        tree.write(name, content=b"x" * size)
+        assert tree.states(after=100 if size == 200 else 0) == {name: "growing"}
+    assert tree.states(after=2) == {name: "growing"}
+    assert tree.states(after=4) == {name: "complete"}
+
+
+def test_an_old_file_is_complete_at_first_sight(tree):
+    tree.write("state.cpt")
+    assert tree.states(after=100) == {"state.cpt": "complete"}
+
+
+def test_an_hdf5_file_shorter_than_it_says_is_cut(tree):
+    header = b"\x89HDF\r\n\x1a\n\x02\x08\x08\x00" + bytes(16) + (500).to_bytes(8, "little")
+    tree.write("a/model.h5", content=header.ljust(499))
+    tree.write("b/model.h5", content=header.ljust(500))
+    assert tree.states(after=100) == {"a/model.h5": "growing", "b/model.h5": "complete"}
+
+
+@pytest.mark.parametrize("name", ["last.pt.tmp", "last.pt.part", "last.tmp.pt", ".last.pt.tmp"])
+def test_a_temporary_name_is_growing_and_leaves_the_old_file_complete(tree, name):
+    tree.write("last.pt", name)
+    assert tree.states(after=100) == {"last.pt": "complete", name: "growing"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("model_100.pt", "optimizer_100.pt"),
+        ("model.pt", "optimizer.pt"),
+        ("ckpt_step5_rank0.pt", "ckpt_step5_rank1.pt"),
+        ("D_100.pth", "G_100.pth"),
+        ("unet_100.pt", "vae_100.pt"),
+    ],
+)
+def test_a_growing_sibling_holds_the_save(tree, names):
+    tree.write(names[0])
+    tree.write(names[1], cut=True)
+    assert set(tree.states().values()) == {"growing"}
+    tree.write(names[1])
+    tree.scan()
+    assert set(tree.states(after=6).values()) == {"complete"}
+
+
+def test_a_save_waits_for_the_files_that_earlier_ones_had(tree):
+    tree.write("model_100.pt", "optimizer_100.pt", "model_200.pt")
+    assert tree.states(after=100) == {"model_100.pt": "complete", "model_200.pt": "growing"}
+    tree.write("optimizer_200.pt")
+    tree.scan()
+    newest = tree.scan(after=6)[-1]
+    assert (newest.path.name, newest.complete) == ("model_200.pt", True)
+    assert newest.size_bytes == 2 * newest.path.stat().st_size
+
+
+def test_a_save_under_another_name_owes_nothing_to_earlier_ones(tree):
+    tree.write("model_100.pt", "optimizer_100.pt", "ckpt_200.pt")
+    assert tree.states()["ckpt_200.pt"] == "complete"
+
+
+def test_files_overwritten_in_turn_are_not_complete_in_between(tree):
+    tree.write("model.pt", "optimizer.pt")
+    (before,) = tree.scan()
+    tree.write("model.pt")
+    (between,) = tree.scan()
+    assert (before.complete, between.complete) == (True, False)
+    assert between.written > before.written
+
+
+def test_an_optimizer_alone_is_no_save(tree):
+    tree.write("optimizer_100.pt")
+    assert tree.states(after=100) == {"optimizer_100.pt": "growing"}
