@@ -30,6 +30,8 @@ BAD_TOKEN = (
     *("invalid_auth", "not_authed", "not_allowed_token_type"),
     *("token_revoked", "token_expired", "account_inactive"),
 )
+BAD_BLOCKS = ("invalid_blocks", "invalid_blocks_format", "msg_blocks_too_long", "msg_too_long")
+_RESPONSE_REFUSALS = (*BAD_BLOCKS, "expired_url", "used_url")
 
 
 class SlackError(Exception):
@@ -62,7 +64,8 @@ def proxy_for(url: str) -> str | None:
     proxies = urllib.request.getproxies()
     if urllib.request.proxy_bypass(urlsplit(url).netloc):
         return None
-    return proxies.get("https") or proxies.get("http")
+    proxy = proxies.get("https") or proxies.get("http")
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
 
 
 class SlackApi:
@@ -91,6 +94,8 @@ class SlackApi:
             raise self._sorted(method, error.response) from None
         except aiohttp.ClientConnectorError as error:
             raise UnreachableError(f"Slack cannot be reached ({error.strerror}).") from None
+        except aiohttp.ClientHttpProxyError as error:
+            raise UnreachableError(f"The proxy refused to reach Slack ({error.status}).") from None
         except (aiohttp.ClientError, TimeoutError, OSError) as error:
             raise UncertainError(f"Slack did not answer ({type(error).__name__}).") from None
         return dict(response.data)
@@ -119,7 +124,13 @@ class SlackApi:
                 proxy=proxy_for(response_url),
                 timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S),
             ) as response:
-                if response.status != 200:
-                    raise SlackError(f"Slack answered with status {response.status}.")
-        except (aiohttp.ClientError, TimeoutError) as error:
+                status, answer = response.status, await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError, OSError) as error:
             raise UncertainError(f"Slack did not answer ({type(error).__name__}).") from None
+        if status == 200:
+            return
+        # The reason comes as JSON or as bare text.
+        if code := next((each for each in _RESPONSE_REFUSALS if each in answer), None):
+            raise RefusedError(code)
+        kind = UncertainError if status >= 500 else SlackError
+        raise kind(f"Slack answered with status {status}.")

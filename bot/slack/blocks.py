@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from bot.cards import Button, Card, aligned, harmless
+from bot.cards import Button, Card, aligned, harmless, shorten
 from bot.slack.api import Json
 
 _SECTION = 2900  # of 3,000
 _ALL_BLOCKS = 9000  # undocumented; refusals start near 11,000
 _TITLE = 1500
 _LINE = 1000
+_CELL = 200  # one long cell would push every row's later columns off its line
+_BUTTONS, _LABEL, _VALUE = 25, 75, 2000
 _FALLBACK = 3500  # of the 4,000 that an edit allows
 _SIGNS = {"trouble": ":red_circle: ", "good": ":white_check_mark: ", "info": ""}
 
@@ -19,26 +21,35 @@ def render(card: Card, people: Sequence[str] = ()) -> Json:
     title = _escape(harmless(card.title), _TITLE)
     blocks = [_markup(f"{_SIGNS[card.tone]}*{title.replace('*', '∗')}*{mentions}")]
     room = _ALL_BLOCKS - len(title) - len(mentions)
-    prose = [*card.lines], [f"{name}: {value}" for name, value in card.facts]
-    for lines in prose:
+    for lines in (card.lines, _facts(card)):
         for text in _packed([_escape(harmless(line), _LINE) for line in lines], room):
             blocks.append({"type": "section", "text": _plain(text)})
             room -= len(text)
-    for lines in (aligned(card.table), harmless(card.excerpt, lines=True).splitlines()):
+    for lines in (_table(card), harmless(card.excerpt, lines=True).splitlines()):
         # A backtick in a log or a name would end the fence.
         for text in _packed([_escape(line.replace("`", "'"), _LINE) for line in lines], room):
             blocks.append(_markup(f"```\n{text}\n```"))
             room -= len(text)
-    if card.buttons:
-        blocks.append({"type": "actions", "elements": [_button(each) for each in card.buttons]})
+    blocks += _actions(card.buttons)
     # Phones show only `text`.
     return {"text": f"{title}{mentions}", "blocks": blocks}
 
 
 def render_plainly(card: Card, people: Sequence[str] = ()) -> Json:
     """For when Slack refuses the blocks."""
-    body = _escape(harmless("\n".join(card.lines), lines=True), _FALLBACK - _TITLE - 400)
+    lines = (*card.lines, *_facts(card), *_table(card), card.excerpt)
+    body = _escape(harmless("\n".join(lines), lines=True), _FALLBACK - _TITLE - 400)
     return {"text": f"{render(card, people)['text']}\n{body}".strip()}
+
+
+def _facts(card: Card) -> list[str]:
+    return [f"{name}: {value}" for name, value in card.facts]
+
+
+def _table(card: Card) -> list[str]:
+    columns = max(map(len, card.table), default=0)
+    padded = ((*row, *[""] * (columns - len(row))) for row in card.table)
+    return aligned([[shorten(cell, _CELL) for cell in row] for row in padded])
 
 
 def _escape(text: str, most: int) -> str:
@@ -56,7 +67,8 @@ def _packed(lines: list[str], room: int) -> Iterator[str]:
         room -= len(line) + 1
         shown = line if room >= 0 else f"… and {len(lines) - number} more lines"
         if len(section) + len(shown) >= _SECTION:
-            yield section
+            if section.strip():
+                yield section
             section = ""
         section += f"\n{shown}" if section else shown
         if room < 0:
@@ -74,8 +86,18 @@ def _plain(text: str) -> Json:
     return {"type": "plain_text", "text": text, "emoji": False}
 
 
+def _actions(buttons: Sequence[Button]) -> Iterator[Json]:
+    """A shortened value would name something else, so a button with too long a one is left out."""
+    rows: list[dict[str, Json]] = []
+    for button in [each for each in buttons if len(each.value) <= _VALUE][:_BUTTONS]:
+        if not rows or button.action in rows[-1]:  # an action may appear once in a block
+            rows.append({})
+        rows[-1][button.action] = _button(button)
+    return ({"type": "actions", "elements": list(row.values())} for row in rows)
+
+
 def _button(button: Button) -> Json:
-    element = {"type": "button", "action_id": button.action, "value": button.value}
-    return (
-        element | {"text": _plain(button.label)} | ({"style": button.style} if button.style else {})
-    )
+    label = _plain(_escape(harmless(button.label).strip() or "…", _LABEL))
+    element = {"type": "button", "action_id": button.action, "text": label}
+    optional = {"value": button.value, "style": button.style}
+    return element | {name: value for name, value in optional.items() if value}

@@ -3,26 +3,19 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
 
-from slack_bolt.adapter.socket_mode.aiohttp import AsyncSocketModeHandler
-from slack_bolt.async_app import AsyncApp
+import aiohttp
 
 from bot.config import SlackSettings
-from bot.slack.api import (
-    BAD_TOKEN,
-    RateLimitedError,
-    RefusedError,
-    SlackApi,
-    SlackError,
-    proxy_for,
-)
+from bot.slack.api import BAD_TOKEN, RateLimitedError, RefusedError, SlackApi, SlackError
+from bot.slack.bolt import Socket, SocketApp
 from collectors.settings import ConfigError
 
 log = logging.getLogger(__name__)
 
 _CONNECT_S = 5.0
-_SDK_RECONNECT_S = 3.0
+_FIRST_RETRY_S = 0.25
+_STEADY_S = 2.0
 _LONGEST_RETRY_S = 15.0
 
 
@@ -34,7 +27,8 @@ async def check_tokens(settings: SlackSettings, api: SlackApi) -> None:
         checks["app_token"] = ("apps.connections.open", app_token)
     for name, (method, arguments) in checks.items():
         try:
-            await asyncio.wait_for(api.call(method, **arguments), _CONNECT_S)
+            async with asyncio.timeout(_CONNECT_S):
+                await api.call(method, **arguments)
         except (SlackError, TimeoutError) as error:
             if isinstance(error, RefusedError) and error.code in BAD_TOKEN:
                 raise ConfigError(
@@ -43,37 +37,50 @@ async def check_tokens(settings: SlackSettings, api: SlackApi) -> None:
                 ) from None
 
 
-async def stay_connected(app: AsyncApp, api: SlackApi, app_token: str) -> None:
-    """After a failed handshake the SDK retries a spent address for ever, so it is rebuilt."""
-    delay_s, complained = 0.5, False
-    while True:
-        try:
-            url = (await api.call("apps.connections.open", app_token=app_token))["url"]
-            await _hold(app, app_token, url)
-            delay_s, complained = 0.5, False
-        except RateLimitedError as limit:
-            delay_s = limit.seconds
-        except (SlackError, TimeoutError) as error:
-            delay_s = min(_LONGEST_RETRY_S, 2 * delay_s)
-            if not complained:
-                reason = str(error) or "Its socket did not open."
-                log.warning("Not connected to Slack, so commands will not work. %s", reason)
-            complained = True
-        await asyncio.sleep(delay_s)
-
-
-async def _hold(app: AsyncApp, app_token: str, url: str) -> None:
-    """Returns once the connection is lost, and the SDK has not mended it by itself."""
-    handler = AsyncSocketModeHandler(app, app_token)
-    handler.client.wss_uri, handler.client.proxy = url, proxy_for(url)
+async def stay_connected(app: SocketApp, api: SlackApi, app_token: str) -> None:
+    """Every attempt asks for a new address: each works once, and not for long."""
+    socket: Socket | None = None
+    delay_s, complaint = 0.0, None
     try:
-        await asyncio.wait_for(handler.client.connect(), _CONNECT_S)  # type: ignore[no-untyped-call]
-        log.info("Connected to Slack.")
-        connected_at = time.monotonic()
-        while time.monotonic() - connected_at < _SDK_RECONNECT_S:
-            await asyncio.sleep(0.5)
-            if await handler.client.is_connected():
-                connected_at = time.monotonic()
+        while True:
+            # The old socket stays open meanwhile, so that a refresh loses no command.
+            old, asked_s = socket, 0.0
+            try:
+                socket = await _open(app, api, app_token)
+            except SlackError as error:
+                socket = None
+                asked_s = error.seconds if isinstance(error, RateLimitedError) else 0.0
+                if str(error) != complaint:
+                    log.warning("Not connected to Slack, so commands will not work. %s", error)
+                complaint = str(error)
+            if old:
+                await old.close()
+            if socket:
+                if not old:
+                    log.info("Connected to Slack.")
+                complaint, opened_at = None, time.monotonic()
+                await socket.until_spent()
+                # One that Slack drops at once, as with Socket Mode turned off, is a failure.
+                if time.monotonic() - opened_at >= _STEADY_S:
+                    delay_s = 0.0
+            await asyncio.sleep(max(delay_s, asked_s))
+            delay_s = min(_LONGEST_RETRY_S, max(_FIRST_RETRY_S, 2 * delay_s))
     finally:
-        with suppress(Exception):
-            await asyncio.wait_for(handler.client.close(), 2)  # type: ignore[no-untyped-call]
+        if socket:
+            await socket.close()
+        await app.stop_answering()
+
+
+async def _open(app: SocketApp, api: SlackApi, app_token: str) -> Socket:
+    url = (await api.call("apps.connections.open", app_token=app_token))["url"]
+    socket = Socket(app, app_token, url)
+    try:
+        async with asyncio.timeout(_CONNECT_S):
+            await socket.connect()
+    except BaseException as error:
+        await socket.close()
+        if isinstance(error, aiohttp.ClientError | OSError):
+            # The error's own text holds the address, which is a credential.
+            raise SlackError(f"Its socket did not open ({type(error).__name__}).") from None
+        raise
+    return socket

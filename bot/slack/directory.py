@@ -1,17 +1,33 @@
 """Which Slack member is which Unix account, and who the admins are."""
 
+import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from bot.commands.base import Caller
 from bot.config import SlackSettings
-from bot.slack.api import RefusedError, SlackApi, SlackError
+from bot.slack.api import Json, RefusedError, SlackApi, SlackError, UnreachableError
 
 log = logging.getLogger(__name__)
 
 _EMAIL_S = 3600.0
 _GROUP_S = 60.0  # short, since leaving the group must end an admin's rights
+_LOOKUP_S = 2.0  # an alert or a person is waiting
+
+_Reader = Callable[[Json], list[str]]
+# Each method's argument, how to read its answer, and for how long that holds.
+_LOOKUPS: dict[str, tuple[str, _Reader, float]] = {
+    "users.lookupByEmail": ("email", lambda answer: [answer["user"]["id"]], _EMAIL_S),
+    "users.info": ("user", lambda answer: _emails(answer["user"]), _EMAIL_S),
+    "usergroups.users.list": ("usergroup", lambda answer: answer["users"], _GROUP_S),
+}
+
+
+@dataclass(frozen=True)
+class UnconfirmedCaller(Caller):
+    """Slack did not answer a lookup, so they may have more rights than these."""
 
 
 class Directory:
@@ -21,43 +37,71 @@ class Directory:
         self._warned: set[str] = set()
 
     async def people(self, accounts: Iterable[str]) -> list[str]:
-        """Raises `SlackError` if Slack cannot say just now."""
-        entries = filter(None, map(self._settings.users.get, accounts))
-        found = [person for entry in entries for person in await self._members(entry)]
+        """Raises `SlackError` if Slack cannot say just now, and has never said."""
+        accounts = list(accounts)
+        for entry in self._entries(accounts):
+            if "@" in entry:
+                try:
+                    await self._look_up("users.lookupByEmail", entry)
+                except SlackError:
+                    if entry not in self._cache:
+                        raise
+        return self.known_people(accounts)
+
+    def known_people(self, accounts: Iterable[str]) -> list[str]:
+        """Without asking Slack. An old answer will do for a mention, though not for rights."""
+        found: list[str] = []
+        for entry in self._entries(accounts):
+            found += self._cache.get(entry, (0.0, []))[1] if "@" in entry else [entry]
         return list(dict.fromkeys(found))
 
     async def caller(self, person: str, name: str) -> Caller:
         """Rights that cannot be confirmed are not granted."""
         users, admins = self._settings.users, self._settings.admins
-        accounts = [account for account in users if await self._includes(users[account], person)]
-        admin = any([await self._includes(entry, person) for entry in admins])
-        return Caller(accounts[0] if accounts else name, frozenset(accounts), admin)
-
-    async def _includes(self, entry: str, person: str) -> bool:
-        try:
-            return person in await self._members(entry)
-        except SlackError:
-            return False
-
-    async def _members(self, entry: str) -> list[str]:
-        is_email = "@" in entry
-        if not is_email and not entry.startswith("S"):
-            return [entry]
-        expires, members = self._cache.get(entry, (0.0, []))
-        if time.monotonic() < expires:
-            return members
-        try:
-            if is_email:
-                members = [(await self._api.call("users.lookupByEmail", email=entry))["user"]["id"]]
-            else:
-                members = (await self._api.call("usergroups.users.list", usergroup=entry))["users"]
-        except RefusedError as refusal:
-            members = []
-            if entry not in self._warned:
-                self._warned.add(entry)
-                log.warning("Could not find %s in Slack: %s", entry, refusal)
-        self._cache[entry] = (
-            time.monotonic() + (_EMAIL_S if is_email and members else _GROUP_S),
-            members,
+        groups = [entry for entry in admins if entry.startswith("S") and "@" not in entry]
+        # Their one email is asked for: looking up a whole lab's would pass the rate limit.
+        uses_emails = any("@" in entry for entry in (*users.values(), *admins))
+        emails, *memberships = await asyncio.gather(
+            self._ask("users.info", person) if uses_emails else asyncio.sleep(0, []),
+            *(self._ask("usergroups.users.list", group) for group in groups),
         )
-        return members
+        joined = (
+            g for g, members in zip(groups, memberships, strict=True) if person in (members or ())
+        )
+        identities = {each.casefold() for each in (person, *(emails or ()), *joined)}
+        accounts = [account for account, entry in users.items() if entry.casefold() in identities]
+        admin = any(entry.casefold() in identities for entry in admins)
+        kind = UnconfirmedCaller if None in (emails, *memberships) else Caller
+        return kind(accounts[0] if accounts else name, frozenset(accounts), admin)
+
+    def _entries(self, accounts: Iterable[str]) -> Iterable[str]:
+        return filter(None, map(self._settings.users.get, accounts))
+
+    async def _ask(self, method: str, subject: str) -> list[str] | None:
+        try:
+            return await self._look_up(method, subject)
+        except SlackError:
+            return None
+
+    async def _look_up(self, method: str, subject: str) -> list[str]:
+        expires, found = self._cache.get(subject, (0.0, []))
+        if time.monotonic() < expires:
+            return found
+        argument, read, life_s = _LOOKUPS[method]
+        try:
+            async with asyncio.timeout(_LOOKUP_S):
+                found = read(await self._api.call(method, **{argument: subject}))
+        except TimeoutError:
+            raise UnreachableError("Slack did not answer in time.") from None
+        except RefusedError as refusal:
+            found = []
+            if subject not in self._warned:
+                self._warned.add(subject)
+                log.warning("Could not find %s in Slack: %s", subject, refusal)
+        self._cache[subject] = (time.monotonic() + (life_s if found else _GROUP_S), found)
+        return found
+
+
+def _emails(user: Json) -> list[str]:
+    email = user.get("profile", {}).get("email")
+    return [email] if email else []

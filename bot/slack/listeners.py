@@ -1,36 +1,45 @@
 """Slash commands and clicks, translated for `Commands`."""
 
 import asyncio
-import html
 import logging
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from xml.sax.saxutils import unescape
 
-from slack_bolt.async_app import AsyncAck, AsyncApp
-from slack_bolt.authorization import AuthorizeResult
+from slack_bolt.async_app import AsyncAck
 
 from bot.cancel.report import CALL_OFF, STOP_NOW
 from bot.cards import Card, Reply
+from bot.commands.base import Caller
 from bot.commands.cancelling import LABELS
 from bot.commands.router import Commands
 from bot.config import SlackSettings
-from bot.slack.api import Json, SlackApi, SlackError
-from bot.slack.blocks import render
-from bot.slack.directory import Directory
+from bot.slack.api import BAD_BLOCKS, Json, RefusedError, SlackApi, SlackError, UncertainError
+from bot.slack.blocks import render, render_plainly
+from bot.slack.bolt import SocketApp
+from bot.slack.directory import Directory, UnconfirmedCaller
 
 log = logging.getLogger(__name__)
 
 _RESPONSE_URL_LIFE_S = 29 * 60
-_LINK = re.compile(r"<(?![@#!])(?:[^<>|]*\|([^<>]*)|(?:\w+://)?([^<>]*))>")
+_RESPONSE_URL_USES = 5
+_RETRY_S = 1.0
+_MENTION = re.compile(r"<([@#!])([^<>|]*)(?:\|@?([^<>]*))?>")
+_LINK = re.compile(r"<(?:[^<>|]*\|([^<>]*)|(?:\w+://|mailto:|tel:)?([^<>]*))>")
+_PUNCTUATION = str.maketrans(
+    {"“": '"', "”": '"', "‘": "'", "’": "'", "—": "--", "\xa0": " ", "\u200b": "", "\ufeff": ""}
+)
 _BROKEN = Reply(Card("gpuward could not do that; its log says why. Try again.", "trouble"), True)
+_UNCONFIRMED = "Slack could not say who you are just now. If you have the right, try again."
 
 
 def as_typed(text: str) -> str:
-    """Undo what Slack does to typed text: links, entities and clever punctuation."""
+    """Undo what Slack does to typed text: mentions, links, entities and clever punctuation."""
+    text = _MENTION.sub(lambda found: found[1].replace("!", "@") + (found[3] or found[2]), text)
     text = _LINK.sub(lambda link: link[1] or link[2] or "", text)
-    return html.unescape(text).replace("\N{EM DASH}", "--")
+    return unescape(text).translate(_PUNCTUATION)
 
 
 class Listeners:
@@ -39,60 +48,79 @@ class Listeners:
     ) -> None:
         self._api, self._directory, self._commands = api, directory, commands
         self._names = {settings.gpus_command: "gpus", settings.cancel_command: "cancel"}
-        self.app = AsyncApp(
-            client=api.client,
-            authorize=self._authorize,
-            request_verification_enabled=False,  # the socket is already authenticated
-        )
+        self.app = SocketApp(api)
         self.app.command(re.compile(".*"))(self._on_command)
         self.app.action(re.compile(".*"))(self._on_click)
 
-    async def _authorize(self) -> AuthorizeResult:
-        # Bolt's own calls auth.test on the first command, and a 503 tells people to reinstall.
-        return AuthorizeResult(enterprise_id=None, team_id=None, bot_token=self._api.client.token)
-
-    async def _on_command(self, ack: AsyncAck, command: dict[str, Any]) -> None:
+    async def _on_command(self, ack: AsyncAck, command: Json) -> None:
         await ack()
+        self.app.start_answering(self._answer_command(command))
 
-        async def answer() -> Reply:
-            caller = await self._directory.caller(command["user_id"], command["user_name"])
-            name, text = self._names.get(command["command"]), as_typed(command.get("text") or "")
-            return await self._commands.run(name or "gpus", text if name else "help", caller)
-
-        await self._respond(command["response_url"], await _safely(answer()), {})
-
-    async def _on_click(self, ack: AsyncAck, body: dict[str, Any], action: dict[str, Any]) -> None:
+    async def _on_click(self, ack: AsyncAck, body: Json, action: Json) -> None:
         await ack()
-        user, url = body["user"], body["response_url"]
+        self.app.start_answering(self._answer_click(body, action))
 
-        async def answer() -> Reply:
-            caller = await self._directory.caller(user["id"], user.get("username", user["id"]))
-            return await self._commands.press(action["action_id"], action.get("value", ""), caller)
+    async def _answer_command(self, command: Json) -> None:
+        name, text = self._names.get(command["command"]), as_typed(command.get("text") or "")
+        reply = await self._reply(
+            command["user_id"],
+            command.get("user_name"),
+            lambda caller: self._commands.run(name or "gpus", text if name else "help", caller),
+        )
+        await _ResponseUrl(self._api, command["response_url"]).send(reply.card, {})
 
-        reply = await _safely(answer())
+    async def _answer_click(self, body: Json, action: Json) -> None:
+        pressed, url = action["action_id"], _ResponseUrl(self._api, body["response_url"])
+        reply = await self._reply(
+            body["user"]["id"],
+            body["user"].get("username"),
+            lambda caller: self._commands.press(pressed, action.get("value", ""), caller),
+        )
         # A private question gives way to its answer. A shared message must stay as it is.
         is_private = body["container"].get("is_ephemeral", False)
-        replaces = is_private and action["action_id"] in (*LABELS, STOP_NOW, CALL_OFF)
-        await self._respond(url, reply, {"replace_original": replaces})
+        replaces = is_private and pressed in (*LABELS, STOP_NOW, CALL_OFF)
+        await url.send(reply.card, {"replace_original": replaces})
         if replaces and reply.cancel:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RESPONSE_URL_LIFE_S):
                     outcome = await self._commands.outcome(reply.cancel)
                 if outcome != reply:
-                    await self._respond(url, outcome, {"replace_original": True})
+                    await url.send(outcome.card, {"replace_original": True})
 
-    async def _respond(self, url: str, reply: Reply, options: Json) -> None:
+    async def _reply(
+        self, person: str, name: str | None, answer: Callable[[Caller], Awaitable[Reply]]
+    ) -> Reply:
         try:
-            await self._api.respond(
-                url, render(reply.card) | {"response_type": "ephemeral"} | options
-            )
-        except SlackError as error:
-            log.warning("Could not answer a command: %s", error)
+            caller = await self._directory.caller(person, name or person)
+            reply = await answer(caller)
+        except Exception:
+            log.exception("A command failed.")
+            return _BROKEN
+        if reply.failed and not reply.cancel and isinstance(caller, UnconfirmedCaller):
+            return replace(reply, card=replace(reply.card, lines=(*reply.card.lines, _UNCONFIRMED)))
+        return reply
 
 
-async def _safely(answer: Awaitable[Reply]) -> Reply:
-    try:
-        return await answer
-    except Exception:
-        log.exception("A command failed.")
-        return _BROKEN
+class _ResponseUrl:
+    """Answers are private, so a second copy after a lost answer does no harm."""
+
+    def __init__(self, api: SlackApi, url: str) -> None:
+        self._api, self._url, self._uses = api, url, 0
+
+    async def send(self, card: Card, options: Json) -> None:
+        draw, delay_s = render, _RETRY_S
+        while self._uses < _RESPONSE_URL_USES:
+            self._uses += 1
+            try:
+                payload = draw(card) | {"response_type": "ephemeral"} | options
+                await self._api.respond(self._url, payload)
+                return
+            except SlackError as error:
+                if isinstance(error, RefusedError) and error.code in BAD_BLOCKS and draw is render:
+                    draw = render_plainly
+                elif isinstance(error, UncertainError) and self._uses < _RESPONSE_URL_USES - 1:
+                    await asyncio.sleep(delay_s)
+                    delay_s *= 2
+                else:
+                    log.warning("Could not answer a command: %s", error)
+                    return

@@ -1,7 +1,8 @@
 """The outbox's table: each message's newest text, and how much of it has been delivered."""
 
+import json
 import sqlite3
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from pydantic import TypeAdapter
 
@@ -29,6 +30,11 @@ class Message:
     tried_at: float | None  # when a post began whose outcome is unknown
 
 
+def _encode(notice: Notice) -> str:
+    """A file name that is not UTF-8 holds lone surrogates, which must not fail the transaction."""
+    return json.dumps(asdict(notice), ensure_ascii=False).encode(errors="replace").decode()
+
+
 class Messages:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
@@ -41,7 +47,7 @@ class Messages:
                    notice = excluded.notice, changed_at = excluded.changed_at,
                    revision = revision + 1
                WHERE notice != excluded.notice""",
-            (notice.key, _NOTICE.dump_json(notice).decode(), now),
+            (notice.key, _encode(notice), now),
         )
 
     def unsent(self) -> list[str]:
@@ -60,8 +66,7 @@ class Messages:
 
     def mark_tried(self, key: str, at: float | None) -> None:
         with self._db:
-            query = "UPDATE messages SET tried_at = ?, channel = NULL, ts = NULL WHERE key = ?"
-            self._db.execute(query, (at, key))
+            self._db.execute("UPDATE messages SET tried_at = ? WHERE key = ?", (at, key))
 
     def mark_sent(self, message: Message, posted: Posted) -> None:
         with self._db:
