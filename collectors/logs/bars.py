@@ -16,7 +16,8 @@ _STYLES = [
         "/",
         re.compile(
             rf"(?<![\w./]){_DONE}/(?:{_TOTAL}|Unknown) (?:\[[=>.]++\] - |{_RULE}++ |- )?"
-            r"(?:ETA: [\d:]++s?|(?P<seconds>\d{1,7})s(?: -)?(?: \d++[mun]?s/(?:step|epoch|sample))?)"
+            r"(?:ETA: [\d:]++s?|(?P<seconds>\d{1,7})s(?: -)?"
+            r"(?: \d++[mun]?s/(?:step|epoch|sample))?)"
             r"(?= - | *+$)"
         ),
     ),

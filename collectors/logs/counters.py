@@ -43,12 +43,29 @@ class Counters:
     def leader(self) -> Counter | None:
         return self._known.get(self._leader)
 
+    @property
+    def total(self) -> int | None:
+        """The leader's total, or that of a bar which keeps pace with it."""
+        if (leader := self.leader) is None:
+            return None
+        abreast = (
+            each.count.total
+            for each in self._known.values()
+            if each.count.bar
+            and not each.restarts
+            and each.stride
+            and leader.stride
+            and abs(each.count.done - leader.count.done) <= 1
+        )
+        return leader.count.total or next(abreast, None)
+
     def take(self, count: Count, epoch: float | None, process: str | None, loss: bool) -> bool:
         """Say whether the count is the training's step. `epoch` is None unless it is whole."""
         old = self._known.get(count.source)
         if old is None:
             per_epoch = count.total is not None or count.rank == labels.BATCH
             within = epoch is not None and per_epoch and count.rank < labels.GLOBAL_STEP
+            within &= not count.before_epoch
             new = Counter(count, epoch, process, within)
         elif process != old.process and count.done < old.count.done and epoch == old.epoch:
             return False  # another rank, a little behind
@@ -57,7 +74,9 @@ class Counters:
         new = replace(new, trained=new.trained or loss)
         self._last_plain_bar = count.source if count.rank == PLAIN_BAR else ""
         leader = self.leader
-        believed = count.sure or new.stride > 0
+        believed = count.sure or (
+            new.stride > 0 and old is not None and old.count.name == count.name
+        )
         if count.source != self._leader and believed and (not leader or _beats(new, leader)):
             self._leader = count.source
         self._store(new)
@@ -71,7 +90,7 @@ class Counters:
         if (leader := self.leader) is None:
             return count.total is None
         return (
-            count.source == self._leader
+            (count.source, count.name) == (self._leader, leader.count.name)
             and count.total in (None, leader.count.total)
             and count.done >= leader.count.done
             and not leader.within_epoch

@@ -9,13 +9,14 @@ _MOST_TEXT_CHARS = 300
 # Texts are matched in lower case.
 _FAULTS: dict[FaultKind, re.Pattern[str]] = {
     "cuda_oom": re.compile(
-        r"(?:cuda|hip)(?: error:)? out of memory|cuda_error_out_of_memory|outofmemoryerror: (?!java)"
+        r"(?:cuda|hip)(?: error:)? out of memory|cuda_error_out_of_memory|torch\.outofmemoryerror"
         r"|resource_exhausted: out of memory|oom when allocating|cublas_status_alloc_failed"
         r"|cuda failure (?:2 )?'out of memory"
     ),
     "nccl": re.compile(
         r"watchdog caught collective|nccl error|nccl(?:system|internal|remote|unhandledcuda)error"
-        r"|nccl communicator was aborted|distbackenderror: |nccl watchdog thread terminated(?!.{0,40}cuda)"
+        r"|nccl communicator was aborted|distbackenderror: "
+        r"|nccl watchdog thread terminated(?!.{0,40}cuda)"
         r"|processgroupnccl's watchdog got stuck"
     ),
     "cuda_error": re.compile(
@@ -45,7 +46,8 @@ _SURVIVED = re.compile(
 _SOURCE_CODE = re.compile(r"\s{2,}(?:raise|if|elif|except|return|print|assert|file)\b|[│|] ")
 _INTERRUPTED = re.compile(
     r"keyboardinterrupt|\*\*\* (?:job|step) .{0,100}cancelled at|signalexception: "
-    r"|(?:received|caught|got) (?:a |signal:? )?(?:sigterm|sigint|sigusr\d)|sig(?:term|int) received"
+    r"|(?:received|caught|got) (?:a |signal:? )?(?:sigterm|sigint|sigusr\d)"
+    r"|sig(?:term|int) received"
     r"|received (?:signal:? )?(?:15|2)\b ?(?:$|death|[,.(])|received signals\.sig"
     r"|(?:starting|immediate) jit checkpoint|jit checkpoint (?:saved|requested)"
     r"|exiting program after receiving sigterm"
@@ -56,8 +58,10 @@ _CLOSING = re.compile(
     r"|trainer\.fit` stopped: `max_|epochs completed in|'train_runtime'"
     r"|early stopping(?: triggered| at |[.!]*$)|stopping early|signaling trainer to stop"
 )
+_ONE_EPOCH = re.compile(r"epoch [\d/]{1,12}\W{1,3}training ")
 _PREFIX = re.compile(r"(?:\[\w{1,20}\]: ?| {0,3}\d{1,5}: |\(\w{1,40} pid=[^)]{1,40}\) ){0,3}")
 _EXCEPTION = re.compile(r"(?:\w{1,60}\.){0,10}_?[A-Z]\w{0,80}(?:: |:?$)")
+_BARE_EXCEPTION = re.compile(r"(?:\w{1,60}\.){0,10}[A-Z]\w{1,60}Error: (?!nan)[A-Za-z\[]")
 _EXCEPTION_AFTER_PREFIX = re.compile(
     r"(?<=[\]:|Z\d-] )(?:\w{1,60}\.){0,10}(?:[A-Z]\w{0,60})?(?:Error|Exception): "
 )
@@ -93,13 +97,14 @@ class Endings:
         self._bar_moves += 1
         if not by_bar or self._bar_moves > 1:
             self.error, self.interrupted, self.closed = None, False, False
-            self._ignored_traceback = False
+            self._in_traceback = self._ignored_traceback = False
 
     def take(self, line: str) -> None:
         prefix = _PREFIX.match(line)
         line = line[prefix.end() if prefix else 0 :].rstrip()
         lower = line.lower()
-        if self._in_traceback and (exception := _exception(line)):
+        # A syntax error comes with no traceback.
+        if (self._in_traceback or _BARE_EXCEPTION.match(line)) and (exception := _exception(line)):
             self._take_exception(exception)
         elif not _CLUE.search(lower) or (self._in_traceback and _SOURCE_CODE.match(lower)):
             return
@@ -114,7 +119,7 @@ class Endings:
             self._report(kind, line, refines="oom_kill" in lower or "oom-kill" in lower)
         elif _INTERRUPTED.search(lower) and "traceback :" not in lower:
             self.interrupted, self._bar_moves = True, 0
-        elif _CLOSING.search(lower) and not self.interrupted:
+        elif _CLOSING.search(lower) and not (self.interrupted or _ONE_EPOCH.search(lower)):
             self.closed, self._bar_moves = True, 0
 
     def _take_exception(self, text: str) -> None:

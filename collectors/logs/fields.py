@@ -27,6 +27,13 @@ _FILE = re.compile(
     r"(?<![^\s'\"(\[])(?:\.{0,2}/[A-Za-z][^\s'\"]*+"
     r"|[^\s'\"(\[]{1,200}\.(?:ckpt|pth?|py|safetensors|h5|keras|bin|tar|pkl|npz|png|json)\b)"
 )
+# Layouts that put the name after the number, or leave it out: prose, ESPnet's and torchtune's.
+_REWRITES = [
+    (re.compile(r"\b[Aa]fter (\d{1,18}) (?:training )?(step|iteration|epoch)s\b"), r"at \2 \1"),
+    (re.compile(r"\b(\d{1,9}(?:/\d{1,9})?)epoch\b"), r"epoch \1 "),
+    (re.compile(r"\b\d{1,9}-(\d{1,9})batch\b"), r" batch \1"),
+    (re.compile(r"^(\d{1,9})\|\d{1,18}\|(?=Loss)"), r"epoch \1 | "),
+]
 _DURATION_PART = re.compile(
     r"(?: and|,|:)? ?(\d{1,9}(?:\.\d{1,20})?) ?"
     r"(h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)(?![a-z])(?! ?/ ?(?!epoch)[a-z])"
@@ -78,6 +85,8 @@ def as_number(digits: str, scale: str | None = None) -> float:
 
 def read_fields(line: str) -> list[Field]:
     line = _FILE.sub("|", _DATE.sub("|", line))
+    for layout, usual in _REWRITES:
+        line = layout.sub(usual, line)
     fields: list[Field] = []
     position = 0
     for match in _FIELD.finditer(line):

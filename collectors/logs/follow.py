@@ -120,16 +120,20 @@ class _FileFollower:
             return False
         starts = self._blocks_to_read(size, most_bytes)
         if starts[0] > self._offset:
-            self._reader.jump(self._read(0, _HEAD_BYTES), mid_record=True)
+            self._jump_to(starts[0])
         for start in starts[:-2]:
             if time.monotonic() > deadline:
-                self._reader.jump(self._read(0, _HEAD_BYTES), mid_record=True)
+                self._jump_to(starts[-2])
                 break
             self._reader.feed(self._read(start, _BLOCK_BYTES))
         for start in starts[-2:]:
             self._reader.feed(self._read(start, min(_BLOCK_BYTES, size - start)))
         self._move_to(size)
         return True
+
+    def _jump_to(self, start: int) -> None:
+        in_hole = self._read(start - 2, 2) == b"\0\0"
+        self._reader.jump(self._read(0, _HEAD_BYTES), mid_record=not in_hole)
 
     def _blocks_to_read(self, size: int, most_bytes: int) -> Sequence[int]:
         blocks = range(self._offset, size, _BLOCK_BYTES)
@@ -138,12 +142,15 @@ class _FileFollower:
             return blocks[-wanted:]
         # The inside of a huge line, or of a hole, must not crowd out the lines before it.
         starts = [blocks[-1]]
+        later_breaks = True  # the block after this one may end a line that starts here
         for start in reversed(blocks[-_MOST_SCANNED_BYTES // _BLOCK_BYTES : -1]):
             block = self._read(start, _BLOCK_BYTES)
-            if b"\n" in block or b"\r" in block or start == self._offset:
+            breaks = b"\n" in block or b"\r" in block
+            if breaks or later_breaks or start == self._offset:
                 starts.append(start)
                 if len(starts) == wanted:
                     break
+            later_breaks = breaks
         return starts[::-1]
 
     def _rotate(self) -> bool:

@@ -19,14 +19,15 @@ STEPS = _set("step iter iteration it itr update upd batch minibatch")
 MANY_STEPS = _set("steps iters iterations updates batches")
 EPOCHS = _set("epoch ep epo")
 _GLOBAL = _set("global globalstep gstep")
-_CURRENT = TRAINING | _set("current cur curr trainer time optimizer optim opt")
+_CURRENT = TRAINING | _set("current cur curr trainer optimizer optim opt")
 _INDEX = _set("idx id num no number index")
 # Before a counter's name, these make it a setting or a mention instead of a position.
 _NOT_POSITION = _set(
     "per max maximum min warmup micro every each total best save log logging num number last "
-    "skipped accumulation from since until to of the next start initial decay job slurm size"
+    "skipped accumulation from since until to of the next initial decay job slurm size"
 )
-_PLAIN_LOSS = TRAINING | _set("loss losses total tot step batch iter value metrics charts all")
+_EDGES = _set("start_of beginning_of end_of")
+_PLAIN_LOSS = TRAINING | _set("loss losses total tot step batch iter metrics charts all")
 _MEAN_LOSS = _PLAIN_LOSS | _set(
     "avg avr average mean running reduced smooth smoothed ema epoch lm cur current global"
 )
@@ -34,7 +35,7 @@ _NOT_LOSS = _set(
     "scale scaler scaling weight weights coef coeff coefficient factor best min lowest max ppl "
     "threshold lambda type std time ratio delta target patience vs improved from to by"
 )
-_TIME = _set("time took duration elapsed runtime seconds secs sec taken wall wal walltime cost")
+_TIME = _set("time took takes taken duration elapsed runtime seconds secs sec wall walltime cost")
 _EPOCH_TIME = _TIME | EPOCHS | TRAINING | _set("total per in s for this used consumed spent")
 _NOT_EPOCH_TIME = (EVALUATION | STEPS) | _set(
     "data load loading remaining left eta estimated avg average mean save ms cpu"
@@ -43,7 +44,10 @@ _METRICS = _set(
     "loss acc accuracy top1 top5 f1 ppl perplexity bleu rouge wer cer map miou iou auc mae mse "
     "rmse error reward precision recall dice psnr ssim fid score"
 )
-_RATES = _set("runtime second sec time samples mem memory lr")
+_NOT_METRICS = (STEPS | MANY_STEPS | EPOCHS | _NOT_LOSS) | _set(
+    "runtime second sec samples examples mem memory lr interval every freq frequency size split "
+    "delay only"
+)
 
 _WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+(?![a-z])\d*|\d+")
 _NAME = re.compile(r"[^\W\d][\w/.@-]*")
@@ -114,9 +118,9 @@ def read_label(before: str) -> Label:
         assigned=any(mark in text[len(text.rstrip(_BEFORE_VALUE)) :] for mark in (":", "=", "..")),
         needs_loss=bool(MANY_STEPS.intersection(last) and rank < GLOBAL_STEP)
         or bool({"at", "after", "for", "in", "on"}.intersection(phrase[-2:-1])),
-        metric=bool(_METRICS.intersection(last) or evaluation and len(last) > 1)
+        metric=bool(_METRICS.intersection(last) or (evaluation and len(last) > 1))
         and role in (Role.LOSS, Role.OTHER)
-        and not (_RATES | STEPS | MANY_STEPS | _NOT_LOSS).intersection(last),
+        and not _NOT_METRICS.intersection(last),
     )
 
 
@@ -130,7 +134,7 @@ def _role(last: list[str], phrase: list[str]) -> tuple[Role, int]:
     if name & {"loss", "losses"}:
         if name & _NOT_LOSS or {"best", "min", "lowest"}.intersection(phrase):
             return Role.OTHER, 0
-        if name <= _PLAIN_LOSS:
+        if name <= _PLAIN_LOSS or last == ["loss", "value"]:
             return Role.LOSS, TOTAL_LOSS if "total" in (*name, previous) else PLAIN_LOSS
         return Role.LOSS, MEAN_LOSS if name - EVALUATION <= _MEAN_LOSS else PART_LOSS
     if last in (["total", "steps"], ["max", "steps"], ["max", "iter"], ["max", "iters"]):
@@ -142,7 +146,7 @@ def _role(last: list[str], phrase: list[str]) -> tuple[Role, int]:
     if last[-1] in _TIME | {"in", "s"} or phrase[-3:] == ["time", "per", "epoch"]:
         timed = name <= _EPOCH_TIME and not _NOT_EPOCH_TIME.intersection(phrase[-3:])
         return (Role.TIME, int(bool(EPOCHS.intersection(phrase)))) if timed else (Role.OTHER, 0)
-    if previous in _NOT_POSITION and phrase[-3:-1] != ["end", "of"]:
+    if previous in _NOT_POSITION and "_".join(phrase[-3:-1]) not in _EDGES:
         return Role.OTHER, 0
     core = name - _CURRENT - _GLOBAL - ({last[-1]} & _INDEX)
     if len(core) == 1 and core <= EPOCHS:

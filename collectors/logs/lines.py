@@ -12,7 +12,10 @@ _UNUSUAL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\xa0\u2212\ufeff\udc80-\udcff]")
 _TIDY = {
     **dict.fromkeys([*range(9), *range(11, 32), *range(0x7F, 0xA0), *range(0xDC80, 0xDCA0)], ""),
     **{0xDC00 + byte: chr(byte) for byte in range(0xA1, 0x100)},  # not UTF-8, so Latin-1
-    **{0xA0: " ", 0xDCA0: " ", 0x2212: "-", 0xFEFF: ""},
+    0xA0: " ",
+    0xDCA0: " ",
+    0x2212: "-",
+    0xFEFF: "",
 }
 _IN_A_NUMBER = "0123456789.,:/+-_" + "eE" + "kKM" + "nNaAiIfF"
 

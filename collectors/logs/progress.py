@@ -91,7 +91,7 @@ class Progress:
             if abreast:
                 leader = None  # an unnamed bar over the epochs
         last_epoch = bool(self._total_epochs and (self._epoch or 0) >= self._total_epochs)
-        total = self.users_total or (leader.count.total if leader else None)
+        total = self.users_total or (self._counters.total if leader else None)
         if leader and not within and total:
             finished = leader.count.done >= total and (
                 leader.trained or leader.count.rank > PLAIN_BAR

@@ -22,7 +22,8 @@ _MENTION = re.compile(
     re.IGNORECASE,
 )
 _PROCESS = re.compile(r"^\s{0,4}(\d{1,5}): |\b(?:rank|gpu|worker)[ :=_]{0,2}(\d{1,5})\b", re.I)
-_PROSE = re.compile(r"[\]:.)\s-]*+[A-Za-z]{3}")
+_PROSE = re.compile(r"[\]:.)\s-]*+(?!loss|done|complete|finished)[a-z]{3}", re.IGNORECASE)
+_THEN_LOSS = re.compile(r"\] (?:train.)?loss")
 _TRAINING_TITLE = labels.TRAINING | labels.STEPS | labels.MANY_STEPS | {"finetuning", "tuning"}
 _SIDE_TITLE = labels.EVALUATION | frozenset(
     "dataset split map filter loading tokenizing caching generating sampling scanning "  # noqa: SIM905
@@ -38,7 +39,9 @@ class Count:
     rank: int
     done: int
     total: int | None
+    name: str = ""
     bar: bool = False
+    before_epoch: bool = False  # printed ahead of the epoch, so not a part of it
     sure: bool = True  # otherwise it may be a setting, until it is seen to rise
 
 
@@ -119,7 +122,7 @@ def _read_text(line: str) -> Statement:
     _read_epoch(said, fields, has_loss)
     if said.count is None:
         said.side = _fraction(fields)
-    if not said.evaluation or not evaluating[0]:
+    if (said.epoch or 0) % 1 == 0 and not (said.evaluation and evaluating[0]):
         _read_epoch_time(said, fields)
     if (
         said.count
@@ -137,7 +140,7 @@ def _named_by_position(fields: list[Field]) -> list[Field]:
     """Give names to the numbers that common layouts leave bare."""
     named = list(fields)
     has_loss = any(each.label.role is Role.LOSS for each in fields)
-    roles = {each.label.role for each in fields}
+    roles = {each.label.role for each in fields if each.whole}
 
     def name(index: int, role: Role, rank: int = 0) -> None:
         label = replace(named[index].label, role=role, rank=rank, assigned=False)
@@ -154,6 +157,13 @@ def _named_by_position(fields: list[Field]) -> list[Field]:
             if previous.label.role is Role.EPOCH and each.total and Role.STEP not in roles:
                 name(index, Role.STEP, labels.BATCH)  # Epoch: [3][10/500]
                 continue
+        if (
+            each.label.name == "cost"
+            and not has_loss
+            and each.spelled_seconds is None
+            and "time" not in each.label.words
+        ):
+            name(index, Role.LOSS, labels.MEAN_LOSS)
         if not has_loss or not each.whole or Role.STEP in roles:
             continue
         opens = previous is not None and previous.whole and Role.EPOCH not in roles
@@ -172,9 +182,12 @@ def _named_by_position(fields: list[Field]) -> list[Field]:
         ):
             name(index - 1, Role.EPOCH)  # Train: 3 [10/500], or [3/25][10/500], or [3, 2000]
             name(index, Role.STEP, labels.BATCH)
-        elif each.total and each.value <= each.total:
-            if bare or joint.endswith("[") or each.label.name in labels.TRAINING:
+        elif each.total:
+            unnamed = bare or joint.endswith("[") or each.label.name in labels.TRAINING
+            if unnamed and each.value <= each.total:
                 name(index, Role.STEP, labels.BATCH)
+        elif bare and joint.endswith("[") and each.value >= 100 and _THEN_LOSS.match(each.after):
+            name(index, Role.STEP, labels.BATCH)  # [200] loss; a small number may be a rank
     return named
 
 
@@ -232,7 +245,7 @@ def _read_count(said: Statement, fields: list[Field], has_loss: bool) -> None:
     ]
     if not steps:
         return
-    best = max(steps, key=lambda each: each.label.rank)
+    best = max(steps, key=lambda each: (each.label.rank, each.label.name == "step"))
     if not has_loss and best is fields[-1] and _PROSE.match(best.after):
         return  # Step 2/4: building the model
     totals = [
@@ -244,6 +257,8 @@ def _read_count(said: Statement, fields: list[Field], has_loss: bool) -> None:
         rank=best.label.rank,
         done=int(best.value),
         total=totals[0] if totals else None,
+        name=best.label.name,
+        before_epoch=any(each.label.role is Role.EPOCH for each in fields[fields.index(best) :]),
         sure=has_loss or best.total is not None,
     )
 

@@ -9,6 +9,7 @@ _MOST_HEADERS = 4
 _BORDERS = " \t|│┃#!"
 _SEPARATORS = [re.compile(each) for each in (",", ";", "\t", "[|│┃]", r"\s{2,}", r"\s+")]
 _COUNTER = re.compile(r"epoch|step|iter|batch", re.IGNORECASE)
+_FIGURE = re.compile(r"(?<![^\s,;|\[(])[-+]?\d")
 _NUMERIC = re.compile(r"[-+]?(?:\.?\d[\w.:/%+, -]{0,30}|nan|inf)", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?\d++,\d++(?:e[-+]?\d++)?", re.IGNORECASE)
 _NAME_AND_VALUE = re.compile(r"\s*+[|│]([^|│]++)[|│]([^|│]++)[|│]\s*+")
@@ -27,7 +28,7 @@ class Tables:
 
     def with_header(self, line: str, *, evaluation: bool = False) -> "Tables | None":
         """None if the line is no header. `evaluation`: the table stands under such a heading."""
-        if not _COUNTER.search(line) or "=" in line or ": " in line:
+        if not _COUNTER.search(line) or "=" in line or ": " in line or _FIGURE.search(line):
             return None
         found = []
         for separator in _SEPARATORS:
