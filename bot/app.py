@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -25,6 +26,7 @@ from bot.slack.directory import Directory
 from bot.slack.listeners import Listeners
 from bot.slack.sender import SlackSender
 from bot.store.database import open_database, stored_token
+from bot.store.recording import Recorder
 from bot.store.records import Store
 from bot.terminal.console import Console, operator
 from collectors.agent import Agent
@@ -44,12 +46,15 @@ class Bot:
 
 
 @asynccontextmanager
-async def running(config: Config, gpus: GpuSource | None = None) -> AsyncIterator[Bot]:
+async def running(
+    config: Config, gpus: GpuSource | None = None, record: Path | None = None
+) -> AsyncIterator[Bot]:
     """The bot and its own collector, for as long as the block lasts. If a part dies, all do."""
     async with AsyncExitStack() as stack:
         store = Store(stack.enter_context(open_database(config.server.state_dir)))
         clock = steady_clock()
-        bus = Bus(Engine(config, clock(), store.load()), store, clock)
+        recorder = stack.enter_context(closing(Recorder(record, clock()))) if record else None
+        bus = Bus(Engine(config, clock(), store.load()), store, clock, recorder)
         commands = Commands(bus)
         jobs: list[Job] = [bus.run]
         if config.slack.bot_token:
@@ -74,8 +79,8 @@ async def running(config: Config, gpus: GpuSource | None = None) -> AsyncIterato
             await asyncio.wait_for(outbox.flush(), _DRAIN_S)
 
 
-async def serve(config: Config, stop: asyncio.Event) -> None:
-    async with running(config):
+async def serve(config: Config, record: Path | None, stop: asyncio.Event) -> None:
+    async with running(config, record=record):
         watching = f"Watching {config.collector.node}." if config.collector.enabled else "Started."
         if not config.slack.bot_token:
             log.info("%s With no Slack tokens, alerts print here. Type /gpus or /cancel.", watching)

@@ -9,6 +9,7 @@ from bot.cancel.machine import REQUEST_LIFE_S
 from bot.cancel.record import Dispatch
 from bot.clock import Clock
 from bot.engine import Change, Engine
+from bot.store.recording import Recorder
 from bot.store.records import Store
 from collectors.events import Event
 from collectors.link.base import Ask
@@ -24,11 +25,13 @@ _FROZEN_S = 5.0
 
 
 class Bus:
-    def __init__(self, engine: Engine, store: Store, clock: Clock) -> None:
+    def __init__(
+        self, engine: Engine, store: Store, clock: Clock, recorder: Recorder | None = None
+    ) -> None:
         self.engine, self.clock = engine, clock
         self.collectors: dict[str, Ask] = {}  # by node
         self.has_notices = asyncio.Event()
-        self._store = store
+        self._store, self._recorder = store, recorder
         self._queue: asyncio.Queue[Event] = asyncio.Queue(_QUEUE_LENGTH)
         self._unstored: list[Change] = []
         self._store_failed = False
@@ -63,6 +66,8 @@ class Bus:
         if now - self.engine.now > _FROZEN_S:
             self.engine.overlook(now - self.engine.now)
         self.engine.now = now
+        if self._recorder and events:
+            self._recorder.write(events)
         changes: list[Change] = []
         for event in events:
             try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from bot.alerts.alert import Alert, AlertChange, Subject, node_key, run_key
+from bot.alerts.endings import ending, ending_notice
 from bot.alerts.lifecycle import Lifecycle
 from bot.cancel.desk import CancelDesk
 from bot.cancel.record import Cancel, Dispatch
@@ -22,13 +23,6 @@ log = logging.getLogger(__name__)
 
 Change = AlertChange | Notice | Cancel | Dispatch
 Judged = TypeVar("Judged", Run, Node)
-
-_ENDINGS = {
-    "finished": "The run has finished.",
-    "failed": "The run has failed.",
-    "cancelled": "The run was cancelled.",
-    "unknown": "The run has ended.",
-}
 
 
 @dataclass
@@ -53,6 +47,7 @@ class Engine:
         self.cancels = CancelDesk(config.cancel, self.cluster, memory.cancels)
         self._run_rules = {n: r for n, r in rules if isinstance(r, RunRule) and r.enabled}
         self._node_rules = {n: r for n, r in rules if isinstance(r, NodeRule) and r.enabled}
+        self._silent_node_s = rules.node_down.after
         self._changed: dict[str, Node] = {}
         self._broken_rules: set[str] = set()
         self._sweep_at = self._prune_at = now
@@ -71,10 +66,11 @@ class Engine:
             changes += self._prune()
         # Runs' clocks move only with their nodes' events. Silence is the nodes' own business.
         changed, self._changed = self._changed, {}
-        nodes = changed
+        silent = {}
         if now >= self._sweep_at:
-            self._sweep_at, nodes = now + 1, self.cluster.nodes
-        for node in nodes.values():
+            self._sweep_at, since = now + 1, now - self._silent_node_s
+            silent = {n.name: n for n in self.cluster.nodes.values() if n.heard_at <= since}
+        for node in (changed | silent).values():
             changes += self._judge_node(node)
         runs = {run.id: run for node in changed.values() for run in self.cluster.runs_on(node)}
         for run in runs.values():
@@ -100,7 +96,8 @@ class Engine:
         if run.ignored or any(self.alerts.get("node_down", node_key(n)) for n in subject.nodes):
             return
         for name, rule in self._run_rules.items():
-            if rule.about_training and (run.quiet or self.cancels.is_stopping(run)):
+            hushed = rule.about_training and (run.quiet or self.cancels.is_stopping(run))
+            if hushed or (run.ended_at is not None and not rule.judges_endings):
                 continue
             if finding := self._find(name, rule.judge, run, subject.key):
                 watched_s = run.rhythm.watched_s
@@ -128,21 +125,28 @@ class Engine:
             if self.cancels.has_stopped(run):
                 run.outcome = "cancelled"
             key = run_key(run.id)
-            for name in self._run_rules:
-                if alert := self.alerts.get(name, key):
-                    yield from self.alerts.close(
-                        alert, _ENDINGS[run.outcome or "unknown"], self.now
-                    )
+            yield from self._judge_run(run)
+            told = self.alerts.firing_on(key)
+            for name, rule in self._run_rules.items():
+                alert = self.alerts.get(name, key)
+                if alert and not (rule.judges_endings and name in told and run.outcome == "failed"):
+                    urgent = run.outcome == "failed" and "failed" not in told
+                    yield from self.alerts.close(alert, ending(run), self.now, urgent=urgent)
+            if self.cluster.site.announce_endings and not {"stall", "failed"} & set(told):
+                yield from ending_notice(run)
 
     def _prune(self) -> Iterator[Change]:
         self.cluster.prune(self.now)
         self.cancels.prune(self.now)
         yield from self._close_ended_runs()
         for alert in self.alerts:
-            subject = alert.subject
-            run = self.cluster.runs.get(subject.run or "")
-            watched = (
-                run and not run.ignored if subject.run else subject.nodes[0] in self.cluster.nodes
-            )
-            if not watched or alert.rule not in self._run_rules | self._node_rules:
+            run = self.cluster.runs.get(alert.subject.run or "")
+            if alert.subject.run and run is None and alert.rule == "failed":
+                yield from self.alerts.drop(alert, self.now)  # a failure has no recovery
+            elif not self._is_watched(alert, run):
                 yield from self.alerts.close(alert, "This is no longer watched.", self.now)
+
+    def _is_watched(self, alert: Alert, run: Run | None) -> bool:
+        if alert.subject.run is None:
+            return alert.rule in self._node_rules and alert.subject.nodes[0] in self.cluster.nodes
+        return alert.rule in self._run_rules and run is not None and not run.ignored

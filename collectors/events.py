@@ -72,6 +72,11 @@ class Health(Record):
     detail: str = ""
 
 
+class RunError(Record):
+    kind: str  # such as cuda_oom; `traceback` if it is of no known kind
+    text: str
+
+
 class RankActivity(Record):
     pid: int
     rank: int | None = None
@@ -153,11 +158,27 @@ class CheckpointEvent(AboutRun):
     size_bytes: Count | None = None
     complete: bool = False
     age_s: FiniteFloat | None = None  # since it was last written to
+    total_steps: Count | None = None
+
+
+class DiskEvent(AboutRun):
+    type: Literal["disk"] = "disk"
+    path: str  # where the run saves
+    free_bytes: Count | None = None
+
+
+class ErrorEvent(AboutRun):
+    """The first error since its last progress. It may yet carry on."""
+
+    type: Literal["error"] = "error"
+    error: RunError
 
 
 class RunEndedEvent(AboutRun):
     type: Literal["run_ended"] = "run_ended"
     outcome: Outcome = "unknown"
+    error: RunError | None = None
+    metrics: dict[str, float] = {}
 
 
 Event = (
@@ -169,6 +190,8 @@ Event = (
     | EpochEvent
     | OutputEvent
     | CheckpointEvent
+    | DiskEvent
+    | ErrorEvent
     | RunEndedEvent
 )
 

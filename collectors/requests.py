@@ -45,12 +45,19 @@ class End(CancelStep):
     type: Literal["end"] = "end"
 
 
-Request = Prepare | Signal | Verify | End
+class Peek(BaseRequest):
+    """The run's last lines, and where each rank is in its code."""
+
+    type: Literal["peek"] = "peek"
+
+
+Request = Prepare | Signal | Verify | End | Peek
 
 
 class SavedCheckpoint(Record):
     path: str
     step: int | None = None
+    resume: str | None = None  # how to carry on from it
 
 
 class StopStatus(Record):
@@ -60,7 +67,16 @@ class StopStatus(Record):
     saved: SavedCheckpoint | None = None  # complete, and written since `Prepare` or `Signal`
     last_good: SavedCheckpoint | None = None
     unfinished: list[str] = []  # incomplete, and newer than the last good one
+    settling: bool = False  # a file of no known format may prove complete in a few seconds
     written: str = ""  # changes whenever a checkpoint grows
+
+
+class Glimpse(Record):
+    """For the owner and admins only. It is never stored."""
+
+    lines: list[str] = []
+    stacks: list[str] = []  # one for each place at which ranks are
+    notes: list[str] = []  # what is missing, and why
 
 
 class Answer(Record):
@@ -68,3 +84,4 @@ class Answer(Record):
     refusal: str | None = None  # final: asking again will not help
     failure: str | None = None  # it may work next time
     status: StopStatus | None = None
+    glimpse: Glimpse | None = None

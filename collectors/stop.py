@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from collectors.checkpoints.resume import resume_hint
 from collectors.checkpoints.scan import Checkpoint, CheckpointScanner
 from collectors.events import Record
 from collectors.host.files import printable
@@ -28,6 +29,7 @@ from collectors.units import DAY
 log = logging.getLogger(__name__)
 
 _KEEP_PLANS_S = 30 * DAY
+_CLOCK_SLACK_S = 5  # a file server keeps its own time
 
 
 class RefusedError(Exception):
@@ -42,6 +44,8 @@ class Plan(Record):
     rank_numbers: frozenset[int]
     family: list[ProcessId]  # the root, the ranks and their descendants
     output_dirs: list[str]
+    later_dirs: list[str] = []  # found to be the run's since; it may not have saved before
+    at: float  # by this machine's clock, which its files share
     already_there: dict[str, float] = {}  # checkpoints, and when each was written
     signalled: bool = False
 
@@ -61,7 +65,7 @@ class Stopper:
         plan = await in_thread(lambda: _freeze(run, output_dirs, for_sigterm=for_sigterm))
         existing = await self._checkpoints(key, plan)
         # A save that is under way counts as new once it completes.
-        old = {str(each.path): each.written for each in existing if each.complete}
+        old = {str(each.path): each.written for each in existing if each.complete or each.abandoned}
         self._forget_old_plans()
         self._store(key, plan.model_copy(update={"already_there": old}))
 
@@ -83,8 +87,13 @@ class Stopper:
         # restart its ranks.
         send_signal(living, signal.SIGKILL)
 
-    async def status(self, key: str, on_gpus: Collection[int] | None) -> StopStatus:
+    async def status(
+        self, key: str, output_dirs: Sequence[Path], on_gpus: Collection[int] | None
+    ) -> StopStatus:
         plan = self._load(key)
+        if found_since := {*map(str, output_dirs)} - {*plan.output_dirs, *plan.later_dirs}:
+            plan = plan.model_copy(update={"later_dirs": [*plan.later_dirs, *found_since]})
+            self._store(key, plan)
         # Counted before the files are read, so that ranks seen gone have nothing more to write.
         ranks_alive = sum(live_stat(each) is not None for each in plan.ranks)
         processes_alive = sum(live_stat(each) is not None for each in plan.family)
@@ -103,6 +112,7 @@ class Stopper:
                 for each in found
                 if each not in good and (last_good is None or _order(each) > _order(last_good))
             ],
+            settling=any(each.settling and _is_new(each, plan) for each in found),
             written=repr([(each.size_bytes, each.written) for each in found]),
         )
 
@@ -110,7 +120,7 @@ class Stopper:
         if key not in self._readers:
             self._readers[key] = (Lane(plan.owner), CheckpointScanner())
         lane, scanner = self._readers[key]
-        return await lane.run(lambda: scanner.scan(map(Path, plan.output_dirs)))
+        return await lane.run(lambda: scanner.scan(map(Path, plan.output_dirs + plan.later_dirs)))
 
     def _file(self, key: str) -> Path:
         return self._folder / f"{key}.json"
@@ -152,6 +162,7 @@ def _freeze(run: LocalRun, output_dirs: Sequence[Path], *, for_sigterm: bool) ->
         ranks=[stat.id for stat in stats],
         rank_numbers=frozenset(number for number in numbers if number is not None),
         family=family,
+        at=time.time(),
         output_dirs=[str(folder) for folder in output_dirs],
     )
 
@@ -165,7 +176,9 @@ def _family(known: Sequence[ProcessId], owner: Owner) -> list[ProcessId]:
 
 
 def _is_new(checkpoint: Checkpoint, plan: Plan) -> bool:
-    return plan.already_there.get(str(checkpoint.path)) != checkpoint.written
+    if (written := plan.already_there.get(str(checkpoint.path))) is not None:
+        return written != checkpoint.written
+    return checkpoint.written >= plan.at - _CLOCK_SLACK_S
 
 
 def _is_whole(checkpoint: Checkpoint, plan: Plan) -> bool:
@@ -174,9 +187,9 @@ def _is_whole(checkpoint: Checkpoint, plan: Plan) -> bool:
     return checkpoint.complete and (has_every_rank or not _is_new(checkpoint, plan))
 
 
-def _order(checkpoint: Checkpoint) -> tuple[bool, float]:
-    # One with a step can be resumed from; weights exported after it cannot.
-    return checkpoint.step is not None, checkpoint.written
+def _order(checkpoint: Checkpoint) -> tuple[bool, bool, float]:
+    # Weights that are exported after a checkpoint cannot be resumed from.
+    return not checkpoint.weights_only, checkpoint.step is not None, checkpoint.written
 
 
 def _best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
@@ -186,4 +199,7 @@ def _best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
 def _named(checkpoint: Checkpoint | None) -> SavedCheckpoint | None:
     if checkpoint is None:
         return None
-    return SavedCheckpoint(path=printable(checkpoint.path), step=checkpoint.step)
+    hint = resume_hint(checkpoint)
+    return SavedCheckpoint(
+        path=printable(checkpoint.path), step=checkpoint.step, resume=hint and printable(hint)
+    )

@@ -39,6 +39,7 @@ class Alert:
     card: Card | None = None  # as announced
     fired_at: float | None = None
     resolved_at: float | None = None
+    explains: tuple[str, ...] = ()  # runs
     said: tuple[str, ...] = ()  # the news that its message and thread already hold
 
 

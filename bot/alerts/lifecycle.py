@@ -32,10 +32,15 @@ class Lifecycle:
         alerts = self._open.get(subject_key, {})
         return [rule for rule, alert in alerts.items() if alert.state == "firing"]
 
-    def is_inhibited(self, rule: Rule, subject: Subject) -> bool:
+    def _is_inhibited(self, rule: Rule, subject: Subject) -> bool:
         """A pending alert inhibits too, or the lesser one would win the race to be announced."""
-        keys = (subject.key, *map(node_key, subject.nodes))
-        return any(self.get(name, key) for name in rule.inhibited_by for key in keys)
+        for name in rule.inhibited_by:
+            on_nodes = (self.get(name, node_key(node)) for node in subject.nodes)
+            if self.get(name, subject.key) or any(
+                a and subject.run in a.explains for a in on_nodes
+            ):
+                return True
+        return False
 
     def note(
         self,
@@ -57,15 +62,18 @@ class Lifecycle:
         if alert and alert.state == "firing":
             yield from self._follow_up(alert, finding, run)
             return
+        if self._is_inhibited(rule, subject):
+            return
         pending = alert or Alert(
             uuid.uuid4().hex, name, subject, "pending", rule.audience, watched_s
         )
         held_s = watched_s - pending.breached_s if finding.held_s is None else finding.held_s
-        if held_s >= rule.wait_s and not self.is_inhibited(rule, subject):
+        if held_s >= rule.wait_s:
             card = messages.announcement(rule, finding, run, now)
             fired = replace(
                 pending, subject=subject, state="firing", card=card, fired_at=now, said=finding.news
             )
+            fired = replace(fired, explains=tuple(each.id for each in finding.explains))
             yield AlertChange(self._keep(fired), "fired")
             yield messages.main_message(fired)
         elif alert is None:
@@ -98,7 +106,8 @@ class Lifecycle:
         card = replace(
             alert.card, title=finding.headline, lines=finding.evidence, mention=told + newcomers
         )
-        updated = self._keep(replace(alert, card=card, said=alert.said + news))
+        explains = tuple(dict.fromkeys([*alert.explains, *(each.id for each in finding.explains)]))
+        updated = self._keep(replace(alert, card=card, said=alert.said + news, explains=explains))
         yield AlertChange(updated, "updated")
         yield messages.main_message(updated)
         reply = Card(news[0], "trouble", news[1:], mention=newcomers)

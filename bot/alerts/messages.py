@@ -11,14 +11,19 @@ from bot.state.run import Run
 from collectors.units import format_duration
 
 OFFER_CANCEL = "offer_cancel"
+SHOW_LOG = "show_log"
+
+
+def run_buttons(run: Run) -> tuple[Button, ...]:
+    log = Button("Log", SHOW_LOG, run.id)
+    return (log,) if run.ended_at else (log, Button("Cancel…", OFFER_CANCEL, run.id))
 
 
 def announcement(rule: Rule, finding: Finding, run: Run | None, now: float) -> Card:
     card = Card(finding.headline, "trouble", finding.evidence, mention=owners(run, finding))
     if run is None or not (isinstance(rule, RunRule) and rule.about_training):
         return card
-    buttons = () if run.ended_at else (Button("Cancel…", OFFER_CANCEL, run.id),)
-    return replace(card, facts=phrases.summary(run, now), buttons=buttons)
+    return replace(card, facts=phrases.summary(run, now), buttons=run_buttons(run))
 
 
 def owners(run: Run | None, finding: Finding) -> tuple[str, ...]:

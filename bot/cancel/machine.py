@@ -150,6 +150,9 @@ def _review_end(cancel: Cancel, now: float) -> None:
     if not alive and not cancel.gone:
         # The GPUs are seen to be free only at the next sample.
         cancel.gone, cancel.deadline = True, now + 2 * cancel.sample_s + 1
+    if any(status.settling for status in cancel.statuses) and not cancel.saved and not alive:
+        _poll_again(cancel, now + _POLL_S)
+        return
     overdue = cancel.deadline is not None and now >= cancel.deadline
     if not alive and (overdue or not any(status.gpus_held for status in cancel.statuses)):
         _finish(cancel, "stopped")

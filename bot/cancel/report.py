@@ -18,7 +18,8 @@ def notices(cancel: Cancel) -> list[Notice]:
         name = "failed"
     else:
         return [Notice(key, card)]
-    nudge = Card(card.title, "trouble", mention=_owner(cancel))
+    text = "This needs your decision." if cancel.stage == "asking" else "The save did not work."
+    nudge = Card(text, "trouble", mention=_owner(cancel))
     return [Notice(key, card), Notice(f"{key}-{name}", nudge, thread=key)]
 
 
@@ -86,8 +87,8 @@ def _kept(cancel: Cancel) -> list[str]:
     else:
         label = "Checkpoint" if cancel.saved else "Last good checkpoint"
         lines = [f"{label}: {kept.path}{_steps(cancel, kept)}"]
-        if cancel.stage == "done":
-            lines.append(f"To resume a Hugging Face Trainer: --resume_from_checkpoint {kept.path}")
+        if cancel.stage == "done" and kept.resume:
+            lines.append(f"To resume: {kept.resume}")
     return lines + [
         f"{path} is incomplete. Move it away before resuming, or the trainer may load it and crash."
         for path in cancel.unfinished

@@ -10,6 +10,10 @@ from collectors.settings import ConfigError
 FAILED, BAD_USAGE = 1, 2
 
 
+class UsageError(ConfigError):
+    """An argument names something that cannot be used."""
+
+
 @contextmanager
 def plain_errors(*failures: type[Exception]) -> Iterator[None]:
     """Wrong settings exit 2, and `failures` exit 1, without a traceback."""

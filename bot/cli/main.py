@@ -45,11 +45,16 @@ def _options(
 
 
 @app.command()
-def serve(config: ConfigFile = None) -> None:
+def serve(
+    config: ConfigFile = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Append every event here, for `replay`.")
+    ] = None,
+) -> None:
     """Run the bot, with a collector for this machine."""
     from bot.cli import running
 
-    running.serve(config)
+    running.serve(config, record)
 
 
 @app.command()
@@ -90,6 +95,30 @@ def cancel(
     if len(chosen) > 1 or (chosen and not run):
         raise typer.BadParameter("name a run, with one of --save, --after-checkpoint and --now")
     asking.cancel(run, next(iter(chosen), None), config, url, as_json=as_json)
+
+
+@app.command()
+def inspect(
+    target: Annotated[str, typer.Argument(metavar="LOG|FOLDER|PID")],
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what gpuward understands of a log, an output folder or a process."""
+    from bot.cli import inspection
+
+    inspection.show(target, config, as_json=as_json)
+
+
+@app.command()
+def replay(
+    trace: Annotated[Path, typer.Argument(help="Events as JSON Lines, from `serve --record`.")],
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the rules over recorded events, to try settings on your own history."""
+    from bot.cli import reports
+
+    reports.replay(trace, config, as_json=as_json)
 
 
 @app.command()

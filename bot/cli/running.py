@@ -11,9 +11,9 @@ from bot.store.database import StateError
 from collectors.service import run_until_signalled
 
 
-def serve(config_file: Path | None) -> None:
+def serve(config_file: Path | None, record: Path | None) -> None:
     with plain_errors(StateError):
-        run_until_signalled(partial(app.serve, load_config(config_file)))
+        run_until_signalled(partial(app.serve, load_config(config_file), record))
 
 
 def demo(config_file: Path | None) -> None:

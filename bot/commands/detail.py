@@ -1,7 +1,7 @@
 """`/gpus RUN`: one run."""
 
-from bot.alerts.messages import OFFER_CANCEL
-from bot.cards import Button, Card
+from bot.alerts.messages import run_buttons
+from bot.cards import Card
 from bot.commands.overview import troubles
 from bot.engine import Engine
 from bot.state import phrases
@@ -20,6 +20,8 @@ def detail(engine: Engine, run: Run) -> Card:
         "Speed": rate and phrases.speed(rate, "step"),
         "Last epoch": training.epoch_s and f"{training.epoch_s:.1f} s",
         "ETA": format_duration(eta_s) if live and eta_s is not None else None,
+        "Error": run.error and run.error.text,
+        "Metrics": phrases.metrics(run),
         "GPU use": _gpu_use(engine, run) if live else None,
         "Incomplete checkpoint": save and phrases.checkpoint(save, now),
         "Log": phrases.listed(dict.fromkeys(log for part in run.parts for log in part.logs)),
@@ -32,7 +34,7 @@ def detail(engine: Engine, run: Run) -> Card:
         f"{run.title} {_state(engine, run)}",
         lines=tuple(blind_spots) if live else (),
         facts=(*phrases.summary(run, now), *((k, str(v)) for k, v in facts.items() if v)),
-        buttons=(Button("Cancel…", OFFER_CANCEL, run.id),) if live else (),
+        buttons=run_buttons(run),
     )
 
 
@@ -46,8 +48,7 @@ def _state(engine: Engine, run: Run) -> str:
 
 
 def _gpu_use(engine: Engine, run: Run) -> str:
-    gpus = (gpu for name in run.nodes for gpu in engine.cluster.nodes[name].gpus)
-    held = [s.mem_mib for gpu in gpus for s in gpu.occupants if s.run == run.id and s.mem_mib]
+    held = engine.cluster.memory_mib(run)
     utils = [use.util for use in run.gpus.values() if use.util is not None and use.load]
     load = [f"{sum(utils) / len(utils):.0f}% load"] if utils else []
-    return ", ".join([*load, *[format_mib(sum(held))] * bool(held)])
+    return ", ".join([*load, *[format_mib(held)] * bool(held)])

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from bot.alerts.messages import OFFER_CANCEL
+from bot.alerts.messages import OFFER_CANCEL, SHOW_LOG
 from bot.bus import Bus
 from bot.cancel.record import Cancel, Mode
 from bot.cancel.report import CALL_OFF, STOP_NOW, report
@@ -12,6 +12,7 @@ from bot.commands.base import Caller, CommandError
 from bot.commands.detail import detail
 from bot.commands.naming import find_run
 from bot.commands.overview import overview
+from bot.commands.peek import peek
 from bot.state.run import Run
 
 _HELP = Card(
@@ -19,6 +20,7 @@ _HELP = Card(
     facts=(
         ("/gpus", "every GPU at a glance"),
         ("/gpus RUN", "one run"),
+        ("/gpus log RUN", "its last lines, and where each rank is; for its owner and admins"),
         ("/cancel RUN", "what would stop, and how; the same as /gpus cancel RUN"),
         ("RUN", "a job id, node:pid, a pid or a name"),
     ),
@@ -40,6 +42,8 @@ class Commands:
                 return Reply(_HELP)
             if command == "cancel" or word.lower() == "cancel":
                 return self._cancel(text if command == "cancel" else rest, caller)
+            if word.lower() == "log" and rest:
+                return Reply(await peek(self._bus, find_run(self._engine.cluster, rest), caller))
             if text:
                 return Reply(detail(self._engine, find_run(self._engine.cluster, text)))
             return Reply(overview(self._engine))
@@ -51,6 +55,8 @@ class Commands:
         try:
             if action == OFFER_CANCEL:
                 return self._offer(self._run(value), caller)
+            if action == SHOW_LOG:
+                return Reply(await peek(self._bus, self._run(value), caller))
             if action in (STOP_NOW, CALL_OFF):
                 return self._steer(action, value, caller)
             for mode in cancelling.LABELS:
@@ -76,7 +82,9 @@ class Commands:
     def _run(self, run_id: str) -> Run:
         if run := self._engine.cluster.runs.get(run_id):
             return run
-        raise CommandError("That run has already ended, so nothing was signalled.")
+        raise CommandError(
+            "That run ended a while ago, and is no longer known. Nothing was changed."
+        )
 
     def _offer(self, run: Run, caller: Caller) -> Reply:
         cancelling.check_cancellable(self._engine, run, caller)

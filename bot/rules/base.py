@@ -25,6 +25,7 @@ class Finding:
     evidence: tuple[str, ...] = ()
     held_s: float | None = None  # for how long it has been so, if the rule knows
     involves: tuple[Run, ...] = ()  # other runs whose owners should hear
+    explains: tuple[Run, ...] = ()  # the runs on a node for which its alert inhibits others
     news: tuple[str, ...] = ()  # each is said once in the thread, if it appears after the alert
 
 
@@ -44,7 +45,7 @@ class Rule(Section):
 
     enabled: bool = True
 
-    # While one of these is open on the run or its nodes, this rule starts no alert.
+    # While one of these is open on the run, or explains it, this rule starts no alert.
     inhibited_by: ClassVar[tuple[str, ...]] = ()
     audience: ClassVar[Audience] = "channel"
 
@@ -57,6 +58,8 @@ class Rule(Section):
 class RunRule(Rule):
     # Whether its alert shows the run's step and unsaved work, and offers to cancel it.
     about_training: ClassVar[bool] = True
+    # Whether it also judges a run once as it ends, and leaves its alert standing.
+    judges_endings: ClassVar[bool] = False
 
     @abstractmethod
     def judge(self, run: Run, at: Moment) -> Finding: ...

@@ -108,7 +108,7 @@ def _clash(overlaps: list[_Overlap], *, announce: bool) -> Finding:
         held_s=longest_s,
         involves=tuple(intruders.values()),
         news=tuple(
-            f"{phrases.owner(run)}'s run {run.title} is on the same GPU too."
+            f"{phrases.whose(run)} is on the same GPU too."
             for run in intruders.values()
             if announce
         ),

@@ -23,7 +23,7 @@ class Slow(RunRule):
     after: PositiveDuration = 420
     below: Annotated[float, Field(gt=0, lt=1)] = 0.75
 
-    inhibited_by: ClassVar[tuple[str, ...]] = ("stall",)
+    inhibited_by: ClassVar[tuple[str, ...]] = ("stall", "failed")
 
     @property
     def block_s(self) -> float:
@@ -74,7 +74,7 @@ def _slow(run: Run, rate: float, usual: float, unit: str, for_s: float, at: Mome
         f"since {time_of_day(at.now - for_s)}.",
         *(f"Likely cause: {cause}." for cause in [next(_causes(run, at), None)] if cause),
     )
-    headline = f"{phrases.owner(run)}'s run {run.title} is slow on {phrases.listed(run.nodes)}"
+    headline = f"{phrases.whose(run)} is slow on {phrases.listed(run.nodes)}"
     return Finding(Verdict.BREACHED, headline, evidence)
 
 

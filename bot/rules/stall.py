@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 from bot.clock import time_of_day
 from bot.rules.base import CLEAR, UNKNOWN, Finding, Moment, RunRule, Verdict
@@ -22,7 +23,6 @@ _SILENT_BUT_BUSY_S = 45 * MINUTE
 _TIMES_LONGEST_PAUSE = 2.5
 _SEASONED_S = 45 * MINUTE
 _RECOVERED_S = MINUTE
-_BUSY_CORES = 0.5
 _TRAINING_WORDS = re.compile(r"train|fine.?tun|\b(sft|dpo|grpo|ppo|fit)\b", re.IGNORECASE)
 
 
@@ -35,6 +35,8 @@ class _Limit:
 class Stall(RunRule):
     after: PositiveDuration | None = None
 
+    inhibited_by: ClassVar[tuple[str, ...]] = ("failed", "gpu_fault")
+
     def judge(self, run: Run, at: Moment) -> Finding:
         if run.interactive or run.model_server:
             return CLEAR
@@ -42,10 +44,9 @@ class Stall(RunRule):
             return Finding(Verdict.CLEAR, "The run is suspended.")
         rhythm, fixed_s = run.rhythm, run.stall_after_s or self.after
         quiet, silence = _limits(run, fixed_s)
-        resting = rhythm.load not in ("work", None)
         if silence and rhythm.silence_s >= silence.seconds:
             return _stalled(run, rhythm.silence_s, silence, at.now)
-        if quiet and resting and rhythm.quiet_s >= quiet.seconds:
+        if quiet and rhythm.resting and rhythm.quiet_s >= quiet.seconds:
             return _stalled(run, rhythm.quiet_s, quiet, at.now)
         if not at.firing:
             return CLEAR
@@ -79,13 +80,13 @@ def _start_up_limit(run: Run, fixed_s: float | None) -> _Limit | None:
     if rhythm.load == "idle" and not is_training:
         return None  # it only holds memory
     printing = rhythm.since_output_s is not None and rhythm.since_output_s < _UNSEASONED_S
-    seconds = _STARTING_S * (2 if printing or _cpu_is_busy(run) else 1)
+    seconds = _STARTING_S * (2 if printing or run.cpu_is_busy else 1)
     return _Limit(max(seconds, fixed_s or 0), "as it is still starting up")
 
 
 def _quiet_limit(run: Run) -> _Limit:
     rhythm = run.rhythm
-    if _cpu_is_busy(run):
+    if run.cpu_is_busy:
         return _Limit(_CPU_BUSY_S, "as its CPUs are busy")
     if run.training.reached_total:
         return _Limit(_CPU_BUSY_S, "as it has taken its last step")
@@ -105,12 +106,6 @@ def _raised(limit: _Limit, longest_s: float) -> _Limit:
     return _Limit(_TIMES_LONGEST_PAUSE * longest_s, reason)
 
 
-def _cpu_is_busy(run: Run) -> bool:
-    """A rank that spins in a collective burns a core too, so only ranks with idle GPUs count."""
-    idle = (rank for use in run.gpus.values() if use.load == "idle" for rank in run.ranks_on(use))
-    return any((rank.cpu_cores or 0) >= _BUSY_CORES for rank in idle)
-
-
 def _stalled(run: Run, for_s: float, limit: _Limit, now: float) -> Finding:
     missing = "progress" if run.rhythm.has_progressed else "GPU work"
     evidence = [
@@ -120,7 +115,7 @@ def _stalled(run: Run, for_s: float, limit: _Limit, now: float) -> Finding:
     ]
     if run.rhythm.saving and (save := run.training.unfinished_save):
         evidence.append(f"It hung while saving: {save.path} has stopped growing.")
-    headline = f"{phrases.owner(run)}'s run {run.title} has stalled on {phrases.listed(run.nodes)}"
+    headline = f"{phrases.whose(run)} has stalled on {phrases.listed(run.nodes)}"
     return Finding(Verdict.BREACHED, headline, tuple(evidence))
 
 

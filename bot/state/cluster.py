@@ -1,17 +1,20 @@
 """Every node and run. Only this joins a run's parts, and decides that it has ended."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 from bot.state.load import GpuUse, run_load
 from bot.state.node import Node
 from bot.state.occupancy import fold_sample
-from bot.state.run import Part, Rank, Run
+from bot.state.run import Failure, Part, Rank, Run
 from bot.state.site import Site
 from collectors.events import (
     AboutRun,
     ActivityEvent,
     CheckpointEvent,
+    DiskEvent,
     EpochEvent,
+    ErrorEvent,
     Event,
     GpuEvent,
     GpuProcess,
@@ -20,6 +23,7 @@ from collectors.events import (
     OutputEvent,
     ProgressEvent,
     RunEndedEvent,
+    RunError,
     RunEvent,
 )
 from collectors.units import DAY, HOUR, MINUTE
@@ -28,6 +32,7 @@ _KEEP_ENDED_S = HOUR
 _KEEP_SILENT_NODE_S = 14 * DAY
 _VANISHED_S = 10 * MINUTE
 _CPU_MEMORY = 6
+_KEPT_METRICS = 12
 _WORST_FIRST: tuple[Outcome, ...] = ("cancelled", "failed", "finished", "unknown")
 
 
@@ -60,6 +65,11 @@ class Cluster:
 
     def runs_on(self, node: Node) -> list[Run]:
         return [self.runs[key] for key in sorted(node.runs)]
+
+    def memory_mib(self, run: Run) -> float:
+        """The GPU memory that it is known to hold."""
+        gpus = (gpu for name in run.nodes for gpu in self.nodes[name].gpus)
+        return sum(s.mem_mib or 0 for gpu in gpus for s in gpu.occupants if s.run == run.id)
 
     def take_ended(self) -> list[Run]:
         """The runs that have ended since the last call."""
@@ -115,7 +125,10 @@ class Cluster:
             self._forget_loads(node)
         for run in () if blind else self.runs_on(node):
             parts = run.live_parts
-            if parts[0].node == node.name and not run.suspended and self._in_sight(parts, time):
+            if parts[0].node != node.name or not self._in_sight(parts, time):
+                continue
+            run.idle_s += seconds * (run.rhythm.load == "idle")
+            if not run.suspended:
                 files_seen = not any(part.unreadable for part in parts)
                 run.rhythm.pass_time(seconds, files_seen=files_seen, own_work=run.own_work)
 
@@ -160,6 +173,8 @@ class Cluster:
             use.pids = occupant.pids
             use.observe(gpu, has_peers=has_peers)
         run.rhythm.note_load(run_load(run.gpus.values()), own_work=run.own_work)
+        if run.rhythm.load not in ("idle", None) or not run.gpus:
+            run.idle_s = 0.0
         # A publisher without heartbeats may lose the event that ends a run.
         for part in run.live_parts if not node.interval_s else ():
             if part.node != node.name:
@@ -172,6 +187,8 @@ class Cluster:
     def _note_heartbeat(self, node: Node, event: HeartbeatEvent) -> None:
         node.interval_s = event.interval_s or node.interval_s
         if health := event.sources.get("gpus"):
+            if health.state != node.driver:
+                node.driver_changed_s = node.watched_s
             node.driver, node.driver_detail = health.state, health.detail
         for run in self.runs_on(node):
             for part in run.live_parts:
@@ -192,8 +209,15 @@ class Cluster:
         if part.outcome is not None:
             return
         part.off_gpus_since_s = part.off_gpus_since_s and node.watched_s
+        advances = run.rhythm.advances
         match event:
+            case ErrorEvent() if not event.historic:
+                _note_error(run, event.error)
+            case DiskEvent():
+                run.free_bytes = event.free_bytes
             case RunEndedEvent():
+                _note_error(run, event.error)
+                run.metrics = dict(islice(event.metrics.items(), _KEPT_METRICS)) or run.metrics
                 self._end_part(run, part, event.outcome, event.time)
             case ActivityEvent():
                 _note_activity(part, event)
@@ -205,6 +229,8 @@ class Cluster:
                 run.training.note_progress(event, run.rhythm, self._block_s)
             case EpochEvent() if _reports_for(run, part):
                 run.training.note_epoch(event, run.rhythm, self._block_s)
+        if run.rhythm.advances != advances:
+            run.idle_s = 0.0  # a tiny model can train at 0%
 
     def _describe(self, node: Node, event: RunEvent) -> None:
         known = self._by_part.get(event.run)
@@ -284,6 +310,12 @@ def _reports_for(run: Run, part: Part) -> bool:
     if run.reporter is None or fell_silent or not run.training.logs_progress:
         run.reporter = name
     return run.reporter == name
+
+
+def _note_error(run: Run, error: RunError | None) -> None:
+    """Only the first counts: the others follow from it."""
+    if error and run.error is None:
+        run.last_error = Failure(error.kind, error.text, run.rhythm.watched_s, run.rhythm.advances)
 
 
 def _note_activity(part: Part, event: ActivityEvent) -> None:

@@ -45,6 +45,12 @@ class GpuState:
     occupants_known: bool = False  # otherwise they are the last that were known
     lost: bool = False
     clock_reasons: int | None = None
+    remap: str | None = None
+    ecc_uncorrected: int | None = None
+    # Moments on the node's watched clock:
+    ecc_rose_s: float | None = None
+    xids_s: dict[int, float] = field(default_factory=dict)  # each code's latest
+    throttled_s: tuple[float, float] | None = None  # the first and last of the latest spell
 
     @property
     def workers(self) -> list[Occupant]:
@@ -68,6 +74,7 @@ class Node:
     gpus: list[GpuState] = field(default_factory=list)
     driver: str = "ok"
     driver_detail: str = ""
+    driver_changed_s: float = 0.0
     stream: str | None = None
     seq: int = -1
     runs: set[str] = field(default_factory=set)  # the live ones

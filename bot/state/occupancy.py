@@ -8,6 +8,9 @@ from collectors.events import Gpu, GpuProcess
 
 # Ranks leave a bare CUDA context on GPU 0. It takes up to this much.
 _BARE_CONTEXT_MIB = 1536
+_KEPT_XIDS = 16
+# A hot GPU goes in and out of throttling, so a spell ends only after this long without.
+_THROTTLE_GAP_S = 60.0
 
 RunOf = Callable[[GpuProcess], str | None]
 
@@ -24,6 +27,7 @@ def fold_sample(node: Node, gpus: Sequence[Gpu], run_of: RunOf) -> None:
         uuid = gpu.uuid or at_index.get(gpu.index, f"index-{gpu.index}")
         state = known.get(uuid) or GpuState(gpu.index, uuid)
         _fold_readings(state, gpu)
+        _fold_health(state, gpu, node.watched_s)
         _fold_occupants(state, gpu, run_of, most_mib, node.watched_s)
         node.gpus.append(state)
     node.sampled_s = node.watched_s
@@ -36,6 +40,21 @@ def _fold_readings(state: GpuState, gpu: Gpu) -> None:
     state.power_w, state.power_limit_w = gpu.power_w, gpu.power_limit_w
     state.clock_reasons = gpu.clock_reasons
     state.slices = [Slice(s.id, s.profile, s.mem_used_mib, s.mem_total_mib) for s in gpu.slices]
+
+
+def _fold_health(state: GpuState, gpu: Gpu, watched_s: float) -> None:
+    state.remap = gpu.remap or state.remap
+    if gpu.ecc_uncorrected is not None:
+        if state.ecc_uncorrected is not None and gpu.ecc_uncorrected > state.ecc_uncorrected:
+            state.ecc_rose_s = watched_s
+        state.ecc_uncorrected = gpu.ecc_uncorrected
+    if gpu.xids:
+        latest = state.xids_s | dict.fromkeys(gpu.xids, watched_s)
+        state.xids_s = dict(sorted(latest.items(), key=lambda each: each[1])[-_KEPT_XIDS:])
+    spell = state.throttled_s
+    if spell and watched_s - spell[1] > _THROTTLE_GAP_S and gpu.clock_reasons is not None:
+        spell = None
+    state.throttled_s = (spell[0] if spell else watched_s, watched_s) if state.throttling else spell
 
 
 def _fold_occupants(

@@ -15,6 +15,10 @@ def owner(run: Run) -> str:
     return run.user or "an unknown user"
 
 
+def whose(run: Run) -> str:
+    return f"{owner(run)}'s run {run.title}"
+
+
 def listed(names: Iterable[str]) -> str:
     every = list(names)
     more = len(every) - _MOST_NODES_NAMED
@@ -51,6 +55,10 @@ def speed(per_second: float, unit: str) -> str:
     if per_second >= 1:
         return f"{per_second:,.{1 if per_second < 100 else 0}f} {unit}s/s"
     return f"{1 / per_second:,.1f} s/{unit}"
+
+
+def metrics(run: Run) -> str:
+    return ", ".join(f"{name} {value:.5g}" for name, value in run.metrics.items())
 
 
 def checkpoint(save: Save, now: float) -> str:

@@ -59,16 +59,20 @@ class Rhythm:
     def started(self) -> bool:
         return self.has_progressed or self.has_worked
 
+    @property
+    def resting(self) -> bool:
+        """Its GPUs are known to be doing no work."""
+        return self.load not in ("work", None)
+
     def pass_time(self, seconds: float, *, files_seen: bool, own_work: bool) -> None:
         self.watched_s += seconds
         self.silence_s += seconds * files_seen
         if self.since_output_s is not None:
             self.since_output_s += seconds
-        resting = self.load not in ("work", None)
-        self.quiet_s += seconds * resting
+        self.quiet_s += seconds * self.resting
         self.busy_s += seconds * (self.load == "work" and own_work)
         # A save that runs beside the training costs it no time.
-        self.aside_s += seconds * (self.evaluating or (self.saving and resting))
+        self.aside_s += seconds * (self.evaluating or (self.saving and self.resting))
 
     def note_load(self, load: RunLoad | None, *, own_work: bool) -> None:
         if load == "work":

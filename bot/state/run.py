@@ -7,12 +7,22 @@ from bot.state.rhythm import Rhythm
 from bot.state.training import Training
 from collectors.events import OnSigterm, Outcome
 
+_BUSY_CORES = 0.5
+
 
 @dataclass
 class Rank:
     pid: int
     number: int | None = None
     cpu_cores: float | None = None  # smoothed over a few samples
+
+
+@dataclass
+class Failure:
+    kind: str
+    text: str
+    at_s: float  # on the run's watched clock
+    advances: int  # the run's count at the time; any progress since makes this nothing
 
 
 @dataclass
@@ -52,8 +62,18 @@ class Run:
     gpus: dict[str, GpuUse] = field(default_factory=dict)  # by node and UUID
     rhythm: Rhythm = field(default_factory=Rhythm)
     training: Training = field(default_factory=Training)
+    idle_s: float = 0.0  # for which it has held GPUs and not used them, suspended or not
+    free_bytes: int | None = None  # where it saves
+    last_error: Failure | None = None
     ended_at: float | None = None
     outcome: Outcome | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def error(self) -> Failure | None:
+        """An error that it has not carried on from."""
+        error = self.last_error
+        return error if error and error.advances == self.rhythm.advances else None
 
     @property
     def live_parts(self) -> list[Part]:
@@ -88,6 +108,12 @@ class Run:
     def own_work(self) -> bool:
         """Whether the work seen on its GPUs can only be its own."""
         return any(use.load in ("work", "pinned") and not use.shared for use in self.gpus.values())
+
+    @property
+    def cpu_is_busy(self) -> bool:
+        """A rank that spins in a collective burns a core too, so only those on idle GPUs count."""
+        idle = (use for use in self.gpus.values() if use.load == "idle")
+        return any((r.cpu_cores or 0) >= _BUSY_CORES for use in idle for r in self.ranks_on(use))
 
     def ranks_on(self, use: GpuUse) -> list[Rank]:
         here = (rank for part in self.parts if part.node == use.node for rank in part.ranks)

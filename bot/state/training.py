@@ -26,14 +26,21 @@ class Training:
     within_epoch: bool = False
     epoch: float | None = None
     loss: float | None = None
-    logs_progress: bool = False  # otherwise the step is its latest checkpoint's
+    bad_losses: int = 0  # reports in a row whose loss was NaN or infinite
+    logs_progress: bool = False  # otherwise its checkpoints are its progress
+    logs_steps: bool = False  # otherwise the step is its latest checkpoint's
     stepped_at: float | None = None  # None if the next step's timing cannot be trusted
-    steps_restart: bool = False
+    restarts: int = 0  # of the step count
     ended_epoch: float | None = None
     epoch_s: float | None = None
     steps: Speed = field(default_factory=Speed)
     epochs: Speed = field(default_factory=Speed)
     saves: list[Save] = field(default_factory=list)  # oldest first
+
+    @property
+    def steps_restart(self) -> bool:
+        """Once may be a resume, or a better log having been found."""
+        return self.within_epoch or self.restarts > 1
 
     @property
     def last_save(self) -> Save | None:
@@ -45,20 +52,23 @@ class Training:
         return self.saves[-1] if self.saves and not self.saves[-1].complete else None
 
     @property
+    def steps_left(self) -> int | None:
+        if self.step is None or not self.total_steps or self.within_epoch:
+            return None
+        return max(0, self.total_steps - self.step)
+
+    @property
     def reached_total(self) -> bool:
-        counted = self.step is not None and self.total_steps and not self.within_epoch
-        return bool(counted and (self.step or 0) >= (self.total_steps or 0))
+        return self.steps_left == 0
 
     @property
     def eta_s(self) -> float | None:
-        rate = self.steps.recent
-        if not rate or self.step is None or not self.total_steps or self.within_epoch:
-            return None
-        return max(0, self.total_steps - self.step) / rate
+        rate, left = self.steps.recent, self.steps_left
+        return left / rate if rate and left is not None else None
 
     def steps_since(self, save: Save | None) -> int | None:
         """The steps that stopping now would lose, if the two counts can be compared."""
-        if self.step is None or self.within_epoch or self.steps_restart or not self.logs_progress:
+        if self.step is None or self.steps_restart or not self.logs_steps:
             return None
         if save is None:
             return self.step
@@ -69,10 +79,11 @@ class Training:
         if event.step is not None:
             # A loss can arrive late, from a buffer, so with a step to go by it is no progress.
             moved = event.step != self.step or (new_epoch and event.within_epoch)
-            moved &= event.step > 0 or self.logs_progress  # a bar shows 0 before the first step
+            moved &= event.step > 0 or self.logs_steps  # a bar shows 0 before the first step
             if moved:
                 self._time_steps(event, rhythm, block_s, new_epoch=new_epoch)
             self.step, self.within_epoch = event.step, event.within_epoch
+            self.logs_steps |= moved
         else:
             moved = new_epoch or (event.loss is not None and not _same(event.loss, self.loss))
         self.total_steps = event.total_steps or self.total_steps
@@ -82,17 +93,20 @@ class Training:
         if event.historic:
             self.stepped_at = None
             rhythm.has_progressed |= moved
-        elif moved:
+            return
+        if event.loss is not None:
+            self.bad_losses = 0 if math.isfinite(event.loss) else self.bad_losses + 1
+        if moved:
             rhythm.note_progress()
 
     def _time_steps(
         self, event: ProgressEvent, rhythm: Rhythm, block_s: float, *, new_epoch: bool
     ) -> None:
         since, self.stepped_at = self.stepped_at, event.time
-        if event.step is None or self.step is None or not self.logs_progress:
+        if event.step is None or self.step is None or not self.logs_steps:
             return
         if event.step < self.step or (new_epoch and event.within_epoch):
-            self.steps_restart = True
+            self.restarts += 1
             rhythm.note_landmark()
         elif since is not None and not event.historic:
             seconds = event.time - since - rhythm.aside_s
@@ -127,20 +141,22 @@ class Training:
         if known and not rewritten and replace(save, at=known.at) == known:
             return
         self.saves = [*(each for each in self.saves if each is not known), save][-_KEPT_SAVES:]
-        if not event.historic:
-            if save.complete and not self.logs_progress:
-                self._step_from_checkpoint(save, block_s)
-                rhythm.note_progress()
-            else:
-                rhythm.note_saving()
-            if save.complete:
-                rhythm.saving = False
-                rhythm.note_landmark()
-        elif save.complete and not self.logs_progress and save.step is not None:
-            self.step = save.step
+        self.total_steps = self.total_steps or event.total_steps
+        if save.complete and not self.logs_steps:
+            self._step_from_checkpoint(save, block_s, timed=not event.historic)
+        if event.historic:
+            return
+        if save.complete and not self.logs_progress:
+            rhythm.note_progress()
+        else:
+            rhythm.note_saving()
+        if save.complete:
+            rhythm.saving = False
+            rhythm.note_landmark()
 
-    def _step_from_checkpoint(self, save: Save, block_s: float) -> None:
-        since, self.stepped_at = self.stepped_at, save.at
+    def _step_from_checkpoint(self, save: Save, block_s: float, *, timed: bool) -> None:
+        """Old checkpoints may be an earlier run's, so they are not `timed`."""
+        since, self.stepped_at = (self.stepped_at, save.at) if timed else (None, None)
         if save.step is None:
             return
         if (

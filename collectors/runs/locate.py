@@ -1,102 +1,111 @@
-"""Finding a run's logs and output folders without being told."""
+"""Finding a local run's logs and output folders without being told."""
 
-import os
-import stat
-from collections.abc import Iterator
-from contextlib import suppress
+import re
+import socket
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
-from collectors.host.files import as_seen_by, printable
-from collectors.host.processes import (
-    Process,
-    ancestors,
-    children,
-    is_open_for_writing,
-    open_files,
-    read_link,
-    read_process,
-)
+from collectors.host.files import as_seen_by
+from collectors.host.processes import is_open_for_writing, open_files, read_proc
 from collectors.runs import commands
+from collectors.runs.clues import Clues, LogFile, log_at
 from collectors.runs.local import LocalRun
-
-FileId = tuple[int, int]  # device and inode
+from collectors.runs.streams import destinations, held_open
+from collectors.runs.walk import LOG_NAME, event_files, logs_in
 
 _OUTPUT_OPTIONS = frozenset(
     {
-        *("output_dir", "out_dir", "outdir", "output_path", "save_dir", "work_dir"),
+        *("output_dir", "out_dir", "outdir", "save_dir", "work_dir", "workdir", "exp_dir"),
         *("checkpoint_dir", "ckpt_dir", "default_root_dir"),
     }
 )
-_MOST_PIPE_STAGES = 4
-_NEAREST_ANCESTORS = 6
+_LOG_DIR_OPTIONS = frozenset({"logging_dir", "log_dir", "logdir", "tensorboard_dir"})
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(.+)\.(\d+)\.\d+(\..*)?")
+_WANDB_RUN = re.compile(r"(.*/wandb/(?:offline-)?run-[^/]+)/")
+_SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/", "/var/log/")
+_MOST_LOGS_IN_FOLDER = 3
 
 
 @dataclass(frozen=True)
-class LogFile:
-    id: FileId
-    path: Path  # to open it by; one under /proc also reaches into containers
-    name: str  # to show
-    written: float
+class ProcessSubject:
+    """A `Subject` that is known through /proc."""
+
+    run: LocalRun
+
+    @property
+    def id(self) -> str:
+        return self.run.id
+
+    @property
+    def started(self) -> float:
+        return self.run.started
+
+    @property
+    def in_job(self) -> bool:
+        return self.run.job is not None
+
+    def bytes_written(self) -> int | None:
+        texts = (read_proc(process.pid, "io") or "" for process in self.run.processes)
+        counts = [int(found[1]) for text in texts if (found := re.search(r"wchar: (\d+)", text))]
+        return sum(counts) if counts else None
+
+    def clues(self, known_dirs: Sequence[Path]) -> Clues:
+        run = self.run
+        named = self._paths(run.variable("OUTPUT_DIR") or self._option(_OUTPUT_OPTIONS))
+        working = self._paths(".")
+        if chosen := self._paths(run.variable("LOG")):
+            return Clues(list(log_at(chosen[0])), named, search_dir=next(iter(working), None))
+        logs = [*self._streams(), *self._open_logs()]
+        for folder in known_dirs:
+            logs += [x for x in logs_in(folder) if x.written > run.started][:_MOST_LOGS_IN_FOLDER]
+        places = [*named, *self._paths(self._option(_LOG_DIR_OPTIONS)), *known_dirs, *working]
+        events = [log for path in event_files(places) if self._wrote(path) for log in log_at(path)]
+        # Lightning keeps its checkpoints beside its events.
+        own = [x.name.parent for x in events if x.name.parent.name.startswith("version_")]
+        return Clues([*logs, *events], named, own, next(iter(working), None))
+
+    def _option(self, names: frozenset[str]) -> str | None:
+        return commands.option(self.run.main.argv, names)
+
+    def _paths(self, named: str | None) -> list[Path]:
+        path = as_seen_by(self.run.main.pid, named) if named else None
+        return [path] if path else []
+
+    def _streams(self) -> Iterator[LogFile]:
+        # Usually the first rank logs; in pipeline-parallel training, the last.
+        ranks = self.run.ranks
+        for writer in [*ranks[:1], *ranks[1:][-1:], self.run.root]:
+            for fd in (2, 1):
+                yield from destinations(writer, fd)
+
+    def _open_logs(self) -> Iterator[LogFile]:
+        pid = (self.run.ranks[0] if self.run.ranks else self.run.root).pid
+        for fd, target in open_files(pid).items():
+            name = Path(target).name
+            if fd <= 2 or not target.startswith("/") or target.startswith(_SYSTEM_FOLDERS):
+                continue
+            if wandb := _WANDB_RUN.match(target):
+                # W&B's helper process writes it; the trainer holds only its debug log.
+                for path in self._paths(f"{wandb[1]}/files/output.log"):
+                    yield from log_at(path)
+            elif (LOG_NAME.fullmatch(name) or "tfevents" in name) and is_open_for_writing(pid, fd):
+                yield from held_open(pid, fd, target)
+
+    def _wrote(self, path: Path) -> bool:
+        """An event file is not held open, but its name has its writer's host and pid."""
+        named = _EVENT_FILE.fullmatch(path.name)
+        if not named or int(named[1]) < self.run.started - 2:
+            return False
+        for process in (self.run.root, *self.run.ranks):
+            found = re.search(r"NSpid:(.*)", read_proc(process.pid, "status") or "")
+            pids = found[1].split() if found else [str(process.pid)]
+            # Every container has a pid 1, so the host must match too.
+            hosts = (socket.gethostname(), process.environ.get("HOSTNAME", ""))
+            if named[3] == pids[-1] and named[2].partition(".")[0] in _short(hosts):
+                return True
+        return False
 
 
-def find_logs(run: LocalRun) -> list[LogFile]:
-    """The files that the run's output ends up in, the likeliest first."""
-    if named := run.variable("LOG"):
-        path = as_seen_by(run.main.pid, named)
-        return list(_regular(path, str(path))) if path else []
-    # Usually the first rank logs; in pipeline-parallel training, the last.
-    writers = [*run.ranks[:1], *run.ranks[1:][-1:], run.root]
-    found = (log for each in writers for fd in (2, 1) for log in _destinations(each, fd))
-    return list({log.id: log for log in found}.values())
-
-
-def find_output_dirs(run: LocalRun) -> list[Path]:
-    named = run.variable("OUTPUT_DIR") or commands.option(run.main.argv, _OUTPUT_OPTIONS)
-    path = as_seen_by(run.main.pid, named) if named else None
-    return [path] if path else []
-
-
-def _destinations(process: Process, fd: int, stage: int = 0) -> Iterator[LogFile]:
-    target = read_link(process.pid, f"fd/{fd}") or ""
-    if target.startswith("/"):
-        shown = as_seen_by(process.pid, target) or target
-        yield from _regular(Path(f"/proc/{process.pid}/fd/{fd}"), str(shown))
-    elif target.startswith("pipe:") and stage < _MOST_PIPE_STAGES:
-        for reader in _readers(process, target):
-            # tee has its files after the standard three; a filter or a launcher passes it on.
-            extra = [each for each in open_files(reader.pid) if each > 2 and reader.comm == "tee"]
-            for each in (*extra, 1, *[2] * commands.is_launcher(reader)):
-                yield from _destinations(reader, each, stage + 1)
-
-
-def _readers(writer: Process, pipe: str) -> Iterator[Process]:
-    """A pipe's other end is held by a relative: a sibling, an uncle, a child or a launcher."""
-    family = [writer, *islice(ancestors(writer), _NEAREST_ANCESTORS)]
-    for elder in family:
-        if commands.is_launcher(elder) and any(
-            target == pipe and not is_open_for_writing(elder.pid, fd)
-            for fd, target in open_files(elder.pid).items()
-        ):
-            yield elder
-            return
-        for pid in _near_descendants(elder.pid):
-            if read_link(pid, "fd/0") == pipe and (reader := read_process(pid)):
-                # `>(tee log)` may keep a subshell above tee, which holds the pipe as well.
-                yield reader
-                if not commands.is_wrapper(reader):
-                    return
-
-
-def _near_descendants(pid: int) -> Iterator[int]:
-    for child in children(pid):
-        yield child
-        yield from children(child)
-
-
-def _regular(path: Path, name: str) -> Iterator[LogFile]:
-    with suppress(OSError):
-        about = os.stat(path)  # noqa: PTH116
-        if stat.S_ISREG(about.st_mode):
-            yield LogFile((about.st_dev, about.st_ino), path, printable(name), about.st_mtime)
+def _short(hosts: Sequence[str]) -> set[str]:
+    return {host.partition(".")[0] for host in hosts}

@@ -1,28 +1,46 @@
 """Reading one run's files into events. Call it in a `Lane` that has the owner's rights."""
 
 import time
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
-from collectors.checkpoints.scan import Checkpoint, CheckpointScanner
+from collectors.checkpoints.final_metrics import read_final_metrics
+from collectors.checkpoints.scan import Checkpoint
+from collectors.checkpoints.space import free_bytes
 from collectors.events import (
     CheckpointEvent,
+    DiskEvent,
     EpochEvent,
+    ErrorEvent,
     Event,
     OutputEvent,
     ProgressEvent,
     RunEndedEvent,
+    RunError,
 )
 from collectors.host.files import printable
-from collectors.logs.follow import Follower, follow
-from collectors.logs.reading import Reading
-from collectors.runs.local import LocalRun
-from collectors.runs.locate import FileId, find_logs, find_output_dirs
+from collectors.logs.reading import Fault, Reading
+from collectors.runs.clues import FileId, Subject
+from collectors.runs.folders import OutputFolders
+from collectors.runs.logset import LogSet
+from collectors.runs.outcome import outcome_of
 
-_SEARCH_EVERY_S = 60.0
+_LONGEST_SEARCH_GAP_S = 60.0
+_TAIL_LINES = 25
+_NO_LOG = (
+    "No log can be read, so it is judged by its GPUs and files. Send its output to a file "
+    "(`> train.log 2>&1`, or `2>&1 | tee train.log`), or start it with GPUWARD_LOG set."
+)
+_NO_PROGRESS = (
+    "Its log shows no step or epoch yet. If it should, run Python with `-u`, or check the log "
+    "with `gpuward inspect`."
+)
+_NO_FOLDER = (
+    "No checkpoint of its own has been seen. If it saves outside its working folder, start it "
+    "with GPUWARD_OUTPUT_DIR set."
+)
 
 
 class Head(TypedDict):
@@ -38,90 +56,158 @@ class View:
 
     logs: dict[FileId, str] = field(default_factory=dict)
     output_dirs: tuple[Path, ...] = ()
+    claims: tuple[Path, ...] = ()
     blind_spots: tuple[str, ...] = ()
+    trainer: str | None = None
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What several live runs use."""
+
+    logs: Collection[FileId] = ()
+    folders: Collection[Path] = ()
 
 
 class RunWatcher:
-    def __init__(self, node: str) -> None:
+    def __init__(self, node: str, patterns: Sequence[str] = ()) -> None:
         self.view = View()
+        self.reading = Reading()
+        self.checkpoints: list[Checkpoint] = []
         self._node = node
-        self._followers: dict[FileId, Follower] = {}
-        self._scanner = CheckpointScanner()
-        self._reported: dict[Path, Checkpoint] = {}
-        self._reading = Reading()
-        self._attached = False
+        self._logs, self._folders = LogSet(patterns), OutputFolders()
+        self._attached_at: float | None = None
         self._search_at = 0.0
+        self._told_error: Fault | None = None
+        self._error_stands = False
+        self._told_free: int | None = None
+        self._last_lines: list[str] | None = None
 
-    def poll(self, run: LocalRun, now: float, contested: Collection[FileId] = ()) -> list[Event]:
-        """`contested` logs are written by other runs too, so their steps are nobody's."""
-        head = Head(time=now, node=self._node, run=run.id, historic=not self._attached)
-        self._attached = True
-        if not self.view.logs or time.monotonic() >= self._search_at:
-            self._search(run)
-        return [*self._log_events(head, contested), *self._checkpoint_events(head)]
+    def poll(self, subject: Subject, now: float, shared: Shared | None = None) -> list[Event]:
+        shared = shared or Shared()
+        fresh = Head(time=now, node=self._node, run=subject.id, historic=False)
+        historic = Head(**{**fresh, "historic": True})
+        attaching = self._attached_at is None
+        events = [*self._log_events(fresh)] if self._logs.poll() else []
+        if time.monotonic() >= self._search_at:
+            self._search(subject)
+        if self._logs.attach(shared.logs):
+            events += self._log_events(historic)
+        return [*events, *self._file_events(subject, historic if attaching else fresh, shared)]
 
-    def finish(self, run: LocalRun, now: float) -> list[Event]:
+    def finish(self, subject: Subject, now: float) -> list[Event]:
         """The run's last words, and its end."""
-        head = Head(time=now, node=self._node, run=run.id, historic=False)
-        events = [*self._log_events(head, ()), *self._checkpoint_events(head)]
-        for follower in self._followers.values():
-            follower.close()
-        done = self._reading.step is not None and self._reading.step == self._reading.total_steps
-        return [*events, RunEndedEvent(**head, outcome="finished" if done else "unknown")]
+        head = Head(time=now, node=self._node, run=subject.id, historic=False)
+        self._logs.poll(final=True)
+        events = [*self._log_events(head), *self._file_events(subject, head, Shared())]
+        self._last_lines = self._logs.tail(_TAIL_LINES)
+        self._logs.close()
+        return [*events, self._ending(subject, head)]
 
-    def _search(self, run: LocalRun) -> None:
-        self._search_at = time.monotonic() + _SEARCH_EVERY_S
-        logs = dict(self.view.logs)
-        for log in find_logs(run):
-            with suppress(OSError):
-                if log.id not in logs:
-                    earlier = log.written < run.started - 1  # an earlier run's lines
-                    self._followers[log.id] = follow(Path(log.path), skip_existing=earlier)
-                    logs[log.id] = log.name
-        folders = self.view.output_dirs or tuple(find_output_dirs(run))
-        blind_spots = [
-            *["No log file: send its output to a file, or through tee."] * (not logs),
-            *["No output folder: start it with GPUWARD_OUTPUT_DIR set."] * (not folders),
-        ]
-        self.view = View(logs, folders, tuple(blind_spots))
+    def tail(self) -> list[str]:
+        return self._logs.tail(_TAIL_LINES) if self._last_lines is None else self._last_lines
 
-    def _log_events(self, head: Head, contested: Collection[FileId]) -> Iterator[Event]:
-        followers = [each for key, each in self._followers.items() if key not in contested]
-        if not sum(follower.poll() for follower in followers):
-            return
-        readings = [follower.reading() for follower in followers]
-        counted = next((each for each in readings if each.step is not None), readings[0])
-        before, self._reading = (
-            self._reading,
-            Reading(
-                step=counted.step,
-                total_steps=counted.total_steps,
-                epoch=next((each.epoch for each in readings if each.epoch is not None), None),
-                loss=next((each.loss for each in readings if each.loss is not None), None),
-                epoch_times=next((each.epoch_times for each in readings if each.epoch_times), ()),
-            ),
-        )
-        now = self._reading
-        if repr(now) == repr(before):  # NaN is not equal to itself
-            yield OutputEvent(**head)
-            return
+    def _search(self, subject: Subject) -> None:
+        """Often while the run is new and its files are appearing, then seldom."""
+        now = time.monotonic()
+        self._attached_at = self._attached_at or now
+        self._search_at = now + min(_LONGEST_SEARCH_GAP_S, (now - self._attached_at) / 10)
+        clues = subject.clues(self._folders.known)
+        self._logs.add(clues.logs, subject.started)
+        self._folders.note(clues)
+
+    def _log_events(self, head: Head) -> Iterator[Event]:
+        before, now = self.reading, self._logs.reading
+        self.reading = now
+        known_epochs = set(before.epoch_times)
         for epoch, seconds in now.epoch_times:
-            if (epoch, seconds) not in before.epoch_times:
+            if (epoch, seconds) not in known_epochs:
                 yield EpochEvent(**head, epoch=epoch, seconds=seconds)
-        yield ProgressEvent(
-            **head, step=now.step, total_steps=now.total_steps, epoch=now.epoch, loss=now.loss
+        # By their text, since NaN is not equal to itself.
+        if moved := repr(_position(now)) != repr(_position(before)):
+            self._error_stands = False
+            yield ProgressEvent(
+                **head,
+                step=now.step,
+                total_steps=now.total_steps,
+                within_epoch=now.within_epoch,
+                epoch=now.epoch,
+                loss=now.loss,
+            )
+        if not moved and not head["historic"]:
+            yield OutputEvent(**head, working=now.side_work > before.side_work and not now.error)
+        # With progress in one file and errors in another, only this sees that it carried on.
+        if (error := _as_error(now.error)) and now.error != self._told_error:
+            self._error_stands = True
+            yield ErrorEvent(**head, error=error)
+        self._told_error = now.error
+
+    def _file_events(self, subject: Subject, head: Head, shared: Shared) -> Iterator[Event]:
+        step = None if self.reading.within_epoch else self.reading.step
+        before, self.checkpoints = (
+            self.checkpoints,
+            self._folders.scan(subject, step, shared.folders),
+        )
+        self._refresh_view()
+        told = {each.path: _state(each) for each in before}
+        for each in self.checkpoints:
+            if told.get(each.path) == _state(each):
+                continue
+            # An older one comes back into the list when a newer one is deleted.
+            old = each.written < max([subject.started, *(c.written for c in before[-1:])])
+            yield CheckpointEvent(
+                **Head(**{**head, "historic": head["historic"] or (old and each.path not in told)}),
+                path=printable(each.path),
+                step=each.step,
+                total_steps=each.total_steps,
+                size_bytes=each.size_bytes,
+                complete=each.complete,
+                age_s=max(0, time.time() - each.written),
+            )
+        yield from self._disk_events(head)
+
+    def _disk_events(self, head: Head) -> Iterator[Event]:
+        if not self.checkpoints:
+            return
+        folder = self.checkpoints[-1].path.parent
+        free, told = free_bytes(folder), self._told_free
+        if free is not None and (told is None or abs(free - told) > told / 50):
+            self._told_free = free
+            yield DiskEvent(**head, path=printable(folder), free_bytes=free)
+
+    def _refresh_view(self) -> None:
+        logs, folders, reading = self._logs.names, self._folders.known, self.reading
+        blind_spots = self._logs.problems
+        if not logs:
+            blind_spots.append(_NO_LOG)
+        elif not blind_spots and _position(reading) == _position(Reading()):
+            blind_spots.append(_NO_PROGRESS)
+        blind_spots += [_NO_FOLDER] * (not folders)
+        layouts = [each.layout for each in self.checkpoints]
+        trainer = reading.trainer or (layouts[-1] if layouts else None)
+        self.view = View(logs, tuple(folders), self._folders.claims, tuple(blind_spots), trainer)
+
+    def _ending(self, subject: Subject, head: Head) -> RunEndedEvent:
+        alone = () if subject.in_job or self._folders.is_crowded else self._folders.claims
+        final = read_final_metrics([*self._folders.known, *alone], subject.started)
+        ours = [each for each in self.checkpoints if each.written >= subject.started]
+        error = _as_error(self.reading.error) if self._error_stands else None
+        outcome = outcome_of(self.reading, error, ours, has_final_metrics=final is not None)
+        return RunEndedEvent(
+            **head,
+            outcome=outcome,
+            error=error if outcome == "failed" else None,
+            metrics=final or dict(self.reading.metrics),
         )
 
-    def _checkpoint_events(self, head: Head) -> Iterator[Event]:
-        found = self._scanner.scan(self.view.output_dirs)
-        for each in found:
-            if self._reported.get(each.path) != each:
-                yield CheckpointEvent(
-                    **head,
-                    path=printable(each.path),
-                    step=each.step,
-                    size_bytes=each.size_bytes,
-                    complete=each.complete,
-                    age_s=max(0, time.time() - each.written),
-                )
-        self._reported = {each.path: each for each in found}
+
+def _as_error(fault: Fault | None) -> RunError | None:
+    return None if fault is None else RunError(kind=fault.kind, text=fault.text)
+
+
+def _position(reading: Reading) -> tuple[object, ...]:
+    return reading.step, reading.total_steps, reading.epoch, reading.loss
+
+
+def _state(checkpoint: Checkpoint) -> tuple[int, float, bool]:
+    return checkpoint.size_bytes, checkpoint.written, checkpoint.complete

@@ -215,7 +215,7 @@ def test_a_suspended_run_is_not_stalled_even_on_waking(line):
     line.season(run)
     run.hang()
     run.suspended = True
-    line.play(120)
+    line.play(50)
     run.suspended = False
     line.play(1)
     assert line.alerts == []

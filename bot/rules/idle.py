@@ -1,0 +1,33 @@
+"""`idle`: the run holds GPU memory and does nothing with it."""
+
+from typing import ClassVar
+
+from bot.clock import time_of_day
+from bot.rules.base import UNKNOWN, Finding, Moment, RunRule, Verdict
+from bot.state import phrases
+from bot.state.run import Run
+from collectors.settings import PositiveDuration
+from collectors.units import format_duration, format_mib
+
+
+class Idle(RunRule):
+    after: PositiveDuration = 3600
+
+    inhibited_by: ClassVar[tuple[str, ...]] = ("stall", "failed", "gpu_fault")
+
+    def judge(self, run: Run, at: Moment) -> Finding:
+        if run.model_server or run.idle_s < self.after:
+            if run.gpus and run.rhythm.load == "work" and not run.own_work:
+                return UNKNOWN
+            return Finding(Verdict.CLEAR, "It is working again." if run.gpus else "It has let go.")
+        if run.rhythm.load != "idle":
+            return UNKNOWN
+        held_mib = at.cluster.memory_mib(run)
+        evidence = (
+            f"It holds {format_mib(held_mib) if held_mib else 'GPU memory'}, and has done no GPU "
+            f"work for {format_duration(run.idle_s)}, since {time_of_day(at.now - run.idle_s)}.",
+            *["It is suspended."] * run.suspended,
+            "If it is not needed, closing it frees the GPU for others.",
+        )
+        headline = f"{phrases.whose(run)} is idle on {phrases.listed(run.nodes)}"
+        return Finding(Verdict.BREACHED, headline, evidence)

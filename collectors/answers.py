@@ -1,0 +1,99 @@
+"""Answering the bot's requests."""
+
+import asyncio
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from collectors.config import CollectorSettings
+from collectors.host.processes import Process, live_stat
+from collectors.host.stacks import NoStackError, python_stack
+from collectors.requests import Answer, CancelStep, End, Glimpse, Peek, Prepare, Request, Signal
+from collectors.runs.commands import rank_number
+from collectors.runs.followed import Followed, FollowedRuns
+from collectors.stop import RefusedError, Stopper
+
+_MOST_STACKS = 16
+
+
+@dataclass
+class Sight:
+    """What the latest samples have shown."""
+
+    knows_all_runs: bool = False
+    on_gpus: set[int] | None = None
+
+
+class Answerer:
+    def __init__(
+        self,
+        settings: CollectorSettings,
+        state_dir: Path,
+        runs: FollowedRuns,
+        sight: Sight,
+        now: Callable[[], float],
+    ) -> None:
+        self._settings, self._runs, self._sight, self._now = settings, runs, sight, now
+        self._stopper = Stopper(state_dir / "cancels")
+
+    async def answer(self, request: Request) -> Answer:
+        if self._now() > request.expires:
+            return Answer(id=request.id, failure="the request came too late")
+        followed = self._runs.get(request.run)
+        try:
+            if isinstance(request, Peek):
+                return Answer(id=request.id, glimpse=await _glimpse(followed))
+            return await self._cancel_step(request, followed)
+        except RefusedError as refusal:
+            return Answer(id=request.id, refusal=str(refusal))
+        except OSError as error:
+            return Answer(id=request.id, failure=str(error))
+
+    async def _cancel_step(self, request: CancelStep, followed: Followed | None) -> Answer:
+        if not self._settings.allow_cancel:
+            raise RefusedError(f"{self._settings.node} is set to refuse cancels")
+        # One cancel may cover several parts on this node.
+        key = f"{request.cancel}-{hashlib.sha256(request.run.encode()).hexdigest()[:12]}"
+        if isinstance(request, Signal):
+            await self._stopper.signal(key)
+            return Answer(id=request.id)
+        if isinstance(request, End):
+            await self._stopper.end(key)
+        if followed and not followed.view.output_dirs:
+            await self._runs.read(followed)  # its first checkpoint shows where it saves
+        folders = followed.view.output_dirs if followed else ()
+        if not isinstance(request, Prepare):
+            status = await self._stopper.status(key, folders, self._sight.on_gpus)
+            return Answer(id=request.id, status=status)
+        if followed is None and not self._sight.knows_all_runs:
+            return Answer(id=request.id, failure="its node has not listed its runs yet")
+        run = followed.run if followed else None
+        await self._stopper.prepare(key, run, folders, for_sigterm=request.for_sigterm)
+        return Answer(id=request.id)
+
+
+async def _glimpse(followed: Followed | None) -> Glimpse:
+    if followed is None:
+        raise RefusedError("its collector no longer knows it")
+    if not followed.run.owner.within_reach:
+        return Glimpse(notes=list(followed.view.blind_spots))
+    ranks = [rank for rank in followed.run.ranks if live_stat(rank.id)][:_MOST_STACKS]
+    stacks = await asyncio.gather(*(python_stack(r.pid) for r in ranks), return_exceptions=True)
+    at: dict[str, list[str]] = defaultdict(list)
+    notes = {str(stack): None for stack in stacks if isinstance(stack, NoStackError | OSError)}
+    for rank, stack in zip(ranks, stacks, strict=True):
+        if isinstance(stack, str):
+            at[stack].append(_rank_name(rank))
+    try:
+        lines = await asyncio.wait_for(followed.lane.run(followed.watcher.tail), 3)
+    except TimeoutError:
+        lines, notes["Its log does not answer."] = [], None
+    places = [f"{', '.join(names)} at {stack}" for stack, names in at.items()]
+    return Glimpse(lines=lines, stacks=places, notes=list(notes))
+
+
+def _rank_name(rank: Process) -> str:
+    number = rank_number(rank)
+    return f"pid {rank.pid}" if number is None else f"rank {number}"

@@ -1,0 +1,145 @@
+"""The runs being followed. Each is read by itself, so one blocked file delays no other run."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from collectors.events import Event, RunEndedEvent, RunEvent
+from collectors.host.files import printable
+from collectors.host.lanes import Lane
+from collectors.runs.local import LocalRun
+from collectors.runs.locate import ProcessSubject
+from collectors.runs.watcher import RunWatcher, Shared, View
+
+log = logging.getLogger(__name__)
+
+Send = Callable[[Iterable[Event]], Awaitable[None]]
+
+_RESEND_RUN_S = 60.0
+_LAST_READ_S = 30.0
+_KEPT_ENDED = 50
+_OUT_OF_REACH = View(
+    blind_spots=("Its files are another user's: run gpuward as root to see them.",)
+)
+
+
+@dataclass
+class Followed:
+    run: LocalRun
+    watcher: RunWatcher
+    lane: Lane
+    reading: asyncio.Task[None] | None = None
+    described: RunEvent | None = None
+    ended: bool = False
+    complained: bool = False
+
+    @property
+    def view(self) -> View:
+        return self.watcher.view if self.run.owner.within_reach else _OUT_OF_REACH
+
+
+class FollowedRuns:
+    def __init__(
+        self, node: str, patterns: Sequence[str], send: Send, now: Callable[[], float]
+    ) -> None:
+        self.live: dict[str, Followed] = {}  # until its end has been published
+        self._ended: dict[str, Followed] = {}  # for their last lines, and their cancels
+        self._node, self._patterns, self._send, self._now = node, patterns, send, now
+        self._shared = Shared()
+
+    def get(self, run_id: str) -> Followed | None:
+        return self.live.get(run_id) or self._ended.get(run_id)
+
+    def update(self, runs: dict[str, LocalRun]) -> list[RunEvent]:
+        """Take the latest census. Returns the descriptions that are due."""
+        for key, run in runs.items():
+            if key not in self.live:
+                watcher = RunWatcher(self._node, self._patterns)
+                self.live[key] = Followed(run, watcher, Lane(run.owner))
+            self.live[key].run = run
+        for key, followed in self.live.items():
+            if key not in runs and not followed.ended:
+                followed.ended = True
+                followed.reading = asyncio.create_task(self._finish(followed))
+        return [event for key in runs for event in self._describe(self.live[key])]
+
+    def start_reads(self) -> None:
+        running = [each for each in self.live.values() if not each.ended]
+        # Parts of one run share their files by design.
+        views = {each.run.group or each.run.id: each.view for each in running}.values()
+        logs = Counter(key for view in views for key in view.logs)
+        folders = Counter(folder for view in views for folder in view.claims)
+        self._shared = Shared(
+            {key for key, runs in logs.items() if runs > 1},
+            {folder for folder, runs in folders.items() if runs > 1},
+        )
+        for followed in running:
+            if not followed.reading or followed.reading.done():
+                followed.reading = asyncio.create_task(self.read(followed))
+
+    async def read(self, followed: Followed) -> None:
+        def poll() -> list[Event]:
+            subject = ProcessSubject(followed.run)
+            return (
+                [] if followed.ended else followed.watcher.poll(subject, self._now(), self._shared)
+            )
+
+        if not followed.run.owner.within_reach:
+            return
+        try:
+            events = await followed.lane.run(poll)
+        except Exception:
+            if not followed.complained:
+                log.exception("Could not read the files of run %s.", followed.run.id)
+            followed.complained = True
+        else:
+            await self._send([*self._describe(followed), *events])
+
+    def close(self) -> None:
+        for followed in self.live.values():
+            if followed.reading:
+                followed.reading.cancel()
+
+    async def _finish(self, followed: Followed) -> None:
+        run, watcher = followed.run, followed.watcher
+        events: list[Event] = []
+        if run.owner.within_reach:
+            with suppress(Exception):  # whatever its files do, the run has ended
+                async with asyncio.timeout(_LAST_READ_S):
+                    events = await followed.lane.run(
+                        lambda: watcher.finish(ProcessSubject(run), self._now())
+                    )
+        await self._send(events or [RunEndedEvent(time=self._now(), node=self._node, run=run.id)])
+        self._ended[run.id] = self.live.pop(run.id)
+        if len(self._ended) > _KEPT_ENDED:
+            del self._ended[next(iter(self._ended))]
+
+    def _describe(self, followed: Followed) -> list[RunEvent]:
+        """The run's description, if it has changed or may have been lost."""
+        run, view, before = followed.run, followed.view, followed.described
+        event = RunEvent(
+            time=self._now(),
+            node=self._node,
+            run=run.id,
+            user=run.user,
+            name=run.name,
+            command=run.command,
+            started=run.started,
+            interactive=run.interactive,
+            pids=[process.pid for process in run.processes],
+            job=run.job and run.job.job,
+            group=run.group,
+            logs=list(view.logs.values()),
+            output_dirs=[printable(folder) for folder in view.output_dirs],
+            blind_spots=list(view.blind_spots),
+            on_sigterm=run.on_sigterm,
+            tuning=run.tuning,
+        )
+        recent = before and event.time - before.time < _RESEND_RUN_S
+        if before and recent and event.model_copy(update={"time": before.time}) == before:
+            return []
+        followed.described = event
+        return [] if followed.ended else [event]

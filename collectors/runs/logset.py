@@ -1,0 +1,118 @@
+"""All of one run's logs, read as one."""
+
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from collectors.host.files import printable
+from collectors.logs.follow import Follower, follow
+from collectors.logs.reading import Reading
+from collectors.runs.clues import FileId, LogFile
+
+_MOST_LOGS = 8
+_CLOCK_SLACK_S = 2
+
+
+@dataclass
+class _Log:
+    file: LogFile
+    follower: Follower
+    reading: Reading = field(default_factory=Reading)
+    polled: bool = False
+    shared: bool = False  # other runs write to it too, so its steps are nobody's
+
+
+class LogSet:
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = patterns
+        self._logs: dict[FileId, _Log] = {}
+
+    @property
+    def names(self) -> dict[FileId, str]:
+        return {key: printable(log.file.name) for key, log in self._logs.items()}
+
+    @property
+    def problems(self) -> list[str]:
+        shared = [
+            f"Other runs write to {printable(log.file.name)} too: give each run a log of its own."
+            for log in self._logs.values()
+            if log.shared
+        ]
+        return [
+            *shared,
+            *{each: 0 for log in self._logs.values() for each in log.follower.problems},
+        ]
+
+    def add(self, files: Iterable[LogFile], started: float) -> None:
+        for file in files:
+            # A follower keeps up with rotation by itself.
+            known = any(file.name == log.file.name for log in self._logs.values())
+            if not known and file.id not in self._logs and len(self._logs) < _MOST_LOGS:
+                earlier_runs = file.written < started - _CLOCK_SLACK_S
+                with suppress(OSError):
+                    follower = follow(
+                        file.path, self._patterns, name=file.name, skip_existing=earlier_runs
+                    )
+                    self._logs[file.id] = _Log(file, follower)
+
+    def attach(self, shared: Collection[FileId]) -> bool:
+        """Take in what newly added logs already hold, and say whether there were any."""
+        for key, log in self._logs.items():
+            log.shared |= key in shared
+        fresh = [log for log in self._logs.values() if not log.polled]
+        for log in fresh:
+            log.polled = True
+            self._read(log)
+        return bool(fresh)
+
+    def poll(self, *, final: bool = False) -> bool:
+        """Whether anything was written."""
+        grew = [self._read(log, final=final) for log in self._logs.values() if not log.shared]
+        return any(grew)
+
+    def _read(self, log: _Log, *, final: bool = False) -> bool:
+        with suppress(OSError):  # a stale NFS handle costs that log alone
+            grew = log.follower.poll()
+            if grew or final:
+                log.reading = log.follower.reading(final)
+            return grew
+        return False
+
+    @property
+    def reading(self) -> Reading:
+        """The best-placed log gives the step; the others fill in what it lacks."""
+        logs = sorted((log for log in self._logs.values() if not log.shared), key=_standing)
+        if not logs:
+            return Reading()
+        readings = [log.reading for log in logs]
+
+        def first(name: str) -> Any:
+            return next((v for each in readings if (v := getattr(each, name)) is not None), None)
+
+        lead = readings[0]
+        return replace(
+            lead,
+            **{name: first(name) for name in ("epoch", "total_epochs", "loss", "error", "trainer")},
+            epoch_times=next((each.epoch_times for each in readings if each.epoch_times), ()),
+            metrics=next((each.metrics for each in readings if each.metrics), {}),
+            interrupted=any(each.interrupted for each in readings),
+            # A summary in one log does not outweigh a bar in another that stopped short.
+            finished=lead.finished or (not lead.total_steps and any(r.finished for r in readings)),
+            side_work=sum(each.side_work for each in readings),
+        )
+
+    def tail(self, lines: int) -> list[str]:
+        """The end of the log with the error, or else of the best-placed one."""
+        logs = sorted(self._logs.values(), key=lambda log: (not log.reading.error, _standing(log)))
+        return next(filter(None, (log.follower.tail(lines) for log in logs)), [])
+
+    def close(self) -> None:
+        for log in self._logs.values():
+            log.follower.close()
+
+
+def _standing(log: _Log) -> tuple[bool, bool, bool, int]:
+    """Lowest is best. An event file's steps may count samples or epochs; a buffered log lags."""
+    reading = log.reading
+    return reading.step is None, not log.file.is_text, reading.within_epoch, -(reading.step or 0)
