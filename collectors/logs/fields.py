@@ -27,8 +27,10 @@ _FILE = re.compile(
     r"(?<![^\s'\"(\[])(?:\.{0,2}/[A-Za-z][^\s'\"]*+"
     r"|[^\s'\"(\[]{1,200}\.(?:ckpt|pth?|py|safetensors|h5|keras|bin|tar|pkl|npz|png|json)\b)"
 )
-# Layouts that put the name after the number, or leave it out: prose, ESPnet's and torchtune's.
+# Layouts that do not put a name and then its number: prose, ESPnet's and torchtune's.
 _REWRITES = [
+    (re.compile(r"[Tt]ime (?:taken )?for (?:1|one|this|the) epoch(?! \d+:)"), "epoch time"),
+    (re.compile(r"(?<![^\s\[])([Ee]poch|[Ss]tep|[Ii]ter)[-_](?=\d++[\s\]:,/])"), r"\1 "),
     (re.compile(r"\b[Aa]fter (\d{1,18}) (?:training )?(step|iteration|epoch)s\b"), r"at \2 \1"),
     (re.compile(r"\b(\d{1,9}(?:/\d{1,9})?)epoch\b"), r"epoch \1 "),
     (re.compile(r"\b\d{1,9}-(\d{1,9})batch\b"), r" batch \1"),
@@ -38,7 +40,8 @@ _DURATION_PART = re.compile(
     r"(?: and|,|:)? ?(\d{1,9}(?:\.\d{1,20})?) ?"
     r"(h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)(?![a-z])(?! ?/ ?(?!epoch)[a-z])"
 )
-_OTHER_UNIT = re.compile(r" ?(?:[mµun]s\b|milli|%|(?:s|sec)? ?/ ?[a-z])")
+_SMALL_UNIT = re.compile(r" ?(?:[mµun]s\b|milli|%)")
+_OTHER_UNIT = re.compile(rf"{_SMALL_UNIT.pattern}| ?(?:s|sec)? ?/ ?[a-z]")
 _UNIT_S = {"h": 3600, "m": 60, "s": 1}
 _SCALE = {"k": 1e3, "K": 1e3, "M": 1e6}
 
@@ -66,6 +69,10 @@ class Field:
             unit_s, position = _UNIT_S[part[2][0]], part.end()
             seconds += float(part[1]) * unit_s
         return seconds if position else None
+
+    @property
+    def has_unit(self) -> bool:
+        return self.spelled_seconds is not None or bool(_SMALL_UNIT.match(self.after))
 
     @property
     def seconds(self) -> float | None:

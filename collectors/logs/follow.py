@@ -19,7 +19,7 @@ from collectors.logs.tensorboard import EventReader
 _BLOCK_BYTES = 16 * 1024
 _HISTORY_BYTES = 256 * 1024
 _POLL_BYTES = 1024 * 1024
-_POLL_S = 0.5
+_POLL_S = 0.4
 _ONE_SHOT_BYTES = 2 * 1024 * 1024
 _ONE_SHOT_S = 10.0
 _MOST_SCANNED_BYTES = 128 * 1024 * 1024

@@ -27,7 +27,7 @@ _NOT_POSITION = _set(
     "skipped accumulation from since until to of the next initial decay job slurm size"
 )
 _EDGES = _set("start_of beginning_of end_of")
-_PLAIN_LOSS = TRAINING | _set("loss losses total tot step batch iter metrics charts all")
+_PLAIN_LOSS = TRAINING | _set("loss losses total tot step batch iter is metrics charts all")
 _MEAN_LOSS = _PLAIN_LOSS | _set(
     "avg avr average mean running reduced smooth smoothed ema epoch lm cur current global"
 )

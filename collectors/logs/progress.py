@@ -1,6 +1,7 @@
 """Folding lines' statements into how far training has come."""
 
 import copy
+import math
 from itertools import pairwise
 
 from collectors.logs import labels
@@ -62,7 +63,8 @@ class Progress:
         bare = said.count is None and said.epoch is None and not said.says_training
         # A loss with nothing beside it, where training's comes with a step, is something else's.
         if said.loss is not None and (
-            (bare and (self.under_evaluation_heading or self._loss_has_step))
+            (bare and self.under_evaluation_heading)
+            or (bare and self._loss_has_step and math.isfinite(said.loss))
             or (self._summarised and said.count is None and said.epoch is None)
             or (said.loss_rank == labels.PART_LOSS and (bare or self._loss_rank > said.loss_rank))
         ):

@@ -9,6 +9,7 @@ from collectors.logs import labels
 from collectors.logs.bars import Bar, find_bar
 from collectors.logs.fields import Field, as_count, read_fields
 from collectors.logs.labels import Role, words_of
+from collectors.logs.layouts import named_by_position
 from collectors.logs.tables import Tables
 
 PLAIN_BAR = 0  # the rank of a bar that does not say what it counts
@@ -16,14 +17,15 @@ USERS_PATTERN = 9  # outranks every label
 LARGEST_EPOCH = 1e12
 
 _SETTINGS = re.compile(r"Namespace\(|Arguments\(|Config\(|[=:] ?(?:True|False|None)\b|^\s*+--\w")
-_WARNING = re.compile(r"warn|retry|retries|attempt|waiting|overflow|error:|\[W|^W\d{4}", re.I)
+_WARNING = re.compile(
+    r"warn|retry|retries|attempt|waiting|overflow|error:(?! ?[\d.])|\[W|^W\d{4}", re.I
+)
 _MENTION = re.compile(
     r"\b(?:sav(?:e|ed|ing)|load(?:ed|ing)|resum|restor|checkpoint|ckpt|skip|best|early|improve)",
     re.IGNORECASE,
 )
 _PROCESS = re.compile(r"^\s{0,4}(\d{1,5}): |\b(?:rank|gpu|worker)[ :=_]{0,2}(\d{1,5})\b", re.I)
 _PROSE = re.compile(r"[\]:.)\s-]*+(?!loss|done|complete|finished)[a-z]{3}", re.IGNORECASE)
-_THEN_LOSS = re.compile(r"\] (?:train.)?loss")
 _TRAINING_TITLE = labels.TRAINING | labels.STEPS | labels.MANY_STEPS | {"finetuning", "tuning"}
 _SIDE_TITLE = labels.EVALUATION | frozenset(
     "dataset split map filter loading tokenizing caching generating sampling scanning "  # noqa: SIM905
@@ -75,7 +77,7 @@ def read_statement(line: str, tables: Tables, *, nested: bool) -> Statement:
 
 def _read_bar(bar: Bar, tables: Tables, nested: bool) -> Statement:
     title = tables.labelled(bar.title)
-    said = _read_text(f"{title} | {bar.rest}")
+    said = _read_text(f"{title} | {bar.rest}", on_bar=True)
     words = {word for word in words_of(title) if word.isalpha()} - _NOT_IN_TITLE
     # In `Epoch 3 val_loss=0.2`, the evaluation is a figure and not the bar's work.
     work = {word.lower() for word in re.findall(r"\b[A-Za-z]++\b(?! ?(?i:loss|acc))", title)}
@@ -102,12 +104,12 @@ def _read_bar(bar: Bar, tables: Tables, nested: bool) -> Statement:
     return said
 
 
-def _read_text(line: str) -> Statement:
+def _read_text(line: str, *, on_bar: bool = False) -> Statement:
     said = Statement()
     if not (fields := read_fields(line)):
         said.evaluation = labels.read_label(line[-100:]).opens_evaluation is True
         return said
-    fields = _named_by_position(fields)
+    fields = named_by_position(fields)
     evaluating = _evaluation_scopes(fields)
     _read_loss(said, fields, evaluating)
     has_loss = any(each.label.role is Role.LOSS for each in fields)
@@ -115,6 +117,8 @@ def _read_text(line: str) -> Statement:
         return Statement()
     if not has_loss and _WARNING.search(line):
         return Statement()
+    if not on_bar and _recalls_a_loss(said, fields, line):
+        return Statement(metrics=said.metrics)
     if said.loss is None and _MENTION.search(line):
         return Statement(side=_fraction(fields), metrics=said.metrics)
     said.evaluation = said.loss is None and any(evaluating)
@@ -136,59 +140,13 @@ def _read_text(line: str) -> Statement:
     return said
 
 
-def _named_by_position(fields: list[Field]) -> list[Field]:
-    """Give names to the numbers that common layouts leave bare."""
-    named = list(fields)
-    has_loss = any(each.label.role is Role.LOSS for each in fields)
-    roles = {each.label.role for each in fields if each.whole}
-
-    def name(index: int, role: Role, rank: int = 0) -> None:
-        label = replace(named[index].label, role=role, rank=rank, assigned=False)
-        named[index] = replace(named[index], label=label)
-
-    for index, each in enumerate(fields):
-        previous = named[index - 1] if index else None
-        bare = each.label.role is Role.NONE
-        joint = each.before.strip()
-        if previous and bare and previous.label.role in (Role.STEP, Role.EPOCH):
-            if "loss" in previous.label.words and joint in (":", "=") and not each.total:
-                name(index, Role.LOSS, labels.PLAIN_LOSS)  # loss at step 200: 0.53
-                continue
-            if previous.label.role is Role.EPOCH and each.total and Role.STEP not in roles:
-                name(index, Role.STEP, labels.BATCH)  # Epoch: [3][10/500]
-                continue
-        if (
-            each.label.name == "cost"
-            and not has_loss
-            and each.spelled_seconds is None
-            and "time" not in each.label.words
-        ):
-            name(index, Role.LOSS, labels.MEAN_LOSS)
-        if not has_loss or not each.whole or Role.STEP in roles:
-            continue
-        opens = previous is not None and previous.whole and Role.EPOCH not in roles
-        if (
-            previous
-            and opens
-            and bare
-            and (
-                (
-                    each.total
-                    and joint in ("[", "][", "] [")
-                    and previous.label.name in ("", "train")
-                )
-                or (joint == "," and previous.before.endswith("[") and each.after.startswith("]"))
-            )
-        ):
-            name(index - 1, Role.EPOCH)  # Train: 3 [10/500], or [3/25][10/500], or [3, 2000]
-            name(index, Role.STEP, labels.BATCH)
-        elif each.total:
-            unnamed = bare or joint.endswith("[") or each.label.name in labels.TRAINING
-            if unnamed and each.value <= each.total:
-                name(index, Role.STEP, labels.BATCH)
-        elif bare and joint.endswith("[") and each.value >= 100 and _THEN_LOSS.match(each.after):
-            name(index, Role.STEP, labels.BATCH)  # [200] loss; a small number may be a rank
-    return named
+def _recalls_a_loss(said: Statement, fields: list[Field], line: str) -> bool:
+    """As in `Restored the model from epoch 3 with loss 0.4`, which is no news of training."""
+    if said.loss is None or not math.isfinite(said.loss) or said.says_training:
+        return False
+    placed = _positions(fields, Role.STEP, False) or _positions(fields, Role.EPOCH, False)
+    opening = line.lower().partition("loss")[0]
+    return not placed and bool(_MENTION.search(opening) or _WARNING.search(opening))
 
 
 def _evaluation_scopes(fields: list[Field]) -> list[bool]:
@@ -241,7 +199,7 @@ def _read_count(said: Statement, fields: list[Field], has_loss: bool) -> None:
     steps = [
         each
         for each in _positions(fields, Role.STEP, has_loss)
-        if as_count(each.value) is not None and each.spelled_seconds is None
+        if as_count(each.value) is not None and not each.has_unit
     ]
     if not steps:
         return
@@ -267,7 +225,7 @@ def _read_epoch(said: Statement, fields: list[Field], has_loss: bool) -> None:
     for each in _positions(fields, Role.EPOCH, True):
         if each.label.needs_loss and not has_loss and not each.label.words & {"time", "took"}:
             continue
-        if 0 <= each.value <= LARGEST_EPOCH and each.spelled_seconds is None:
+        if 0 <= each.value <= LARGEST_EPOCH and not each.has_unit:
             said.epoch, said.total_epochs = each.value, each.total
             said.epoch_sure = (
                 has_loss

@@ -35,6 +35,23 @@ def test_a_half_written_number_is_not_trusted(cut):
     assert (reading.step, reading.total_steps, reading.loss) == (10, 100, 2.5)
 
 
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("[4/50] train_loss 0.4 val_loss 0.5 (12.3s)\n", (None, 4, 0.4, ((4, 12.3),))),
+        ("Epoch 2 Loss 1.0\nTime taken for 1 epoch: 44 secs\n", (None, 2, 1.0, ((2, 44),))),
+        ("Epoch-3 step_100 loss 0.5\n", (100, 3, 0.5, ())),
+        ("Step: 61ms | Loss: 1.5\n", (None, None, 1.5, ())),
+        ("epoch 2 loss 0.4\nBest epoch: 1, loss 0.3\n", (None, 2, 0.4, ())),
+        (STEP + "WARNING: spike at step 9: loss 7.1\n", (10, None, 2.5, ())),
+        (STEP + "Loss is inf, stopping training\n", (10, None, float("inf"), ())),
+    ],
+)
+def test_home_made_lines(lines, expected):
+    reading = read(lines)
+    assert (reading.step, reading.epoch, reading.loss, reading.epoch_times) == expected
+
+
 def test_a_final_reading_trusts_the_last_number():
     reader = fed(STEP, "step 20/100 loss 1.25")
     assert (reader.reading().step, reader.reading().loss) == (20, 2.5)
