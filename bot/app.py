@@ -9,23 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-from pydantic import SecretStr
 
 from bot.bus import Bus
 from bot.clock import steady_clock
-from bot.commands.base import Caller
 from bot.commands.router import Commands
 from bot.config import Config
 from bot.delivery.outbox import Chat, Outbox
 from bot.engine import Engine
-from bot.http.routes import Door, make_app
-from bot.http.server import on_port, on_socket
+from bot.http.server import listening
 from bot.slack.api import SlackApi
 from bot.slack.connection import check_tokens, stay_connected
 from bot.slack.directory import Directory
 from bot.slack.listeners import Listeners
 from bot.slack.sender import SlackSender
-from bot.store.database import open_database, stored_token
+from bot.store.database import open_database
 from bot.store.recording import Recorder
 from bot.store.records import Store
 from bot.terminal.console import Console, operator
@@ -66,7 +63,7 @@ async def running(
         jobs.append(outbox.run)
         if config.collector.enabled:
             jobs.append(_collector(config, bus, gpus).run)
-        await _listen(config, bus, commands, stack)
+        await stack.enter_async_context(listening(config.server, bus, commands, operator()))
 
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job()) for job in jobs]
@@ -95,7 +92,7 @@ def _collector(config: Config, bus: Bus, gpus: GpuSource | None) -> Agent:
     settings = config.collector
     gpus = gpus or NvmlSource(watch_xids=settings.watch_xids, timeout_s=settings.driver_timeout)
     agent = Agent(settings, config.server.state_dir, gpus, bus.publish, bus.clock)
-    bus.collectors[settings.node] = agent.answer
+    bus.attach(settings.node, agent.answer)
     return agent
 
 
@@ -111,17 +108,3 @@ async def _slack(
         app = Listeners(settings, api, directory, commands).app
         jobs.append(lambda: stay_connected(app, api, app_token.get_secret_value()))
     return SlackSender(settings, api, directory, store.messages)
-
-
-async def _listen(config: Config, bus: Bus, commands: Commands, stack: AsyncExitStack) -> None:
-    server = config.server
-
-    def token(given: SecretStr | None, name: str) -> str:
-        return given.get_secret_value() if given else stored_token(server.state_dir, name)
-
-    private = make_app(bus, commands, Door(operator()))
-    await stack.enter_async_context(on_socket(private, server.socket_path))
-    if server.listen:
-        remote = Caller("an admin at a remote terminal", admin=True)
-        door = Door(remote, token(server.admin_token, "admin_token"))
-        await stack.enter_async_context(on_port(make_app(bus, commands, door), server.listen))

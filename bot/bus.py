@@ -41,6 +41,21 @@ class Bus:
         """Waits while the queue is full."""
         await self._queue.put(event)
 
+    def attach(self, node: str, ask: Ask | None) -> None:
+        """From now on this node is a collector's; or, with nobody to ask, is read through ssh."""
+        if node not in self.engine.cluster.site.ignore_nodes:
+            self.engine.cluster.node(node, self.clock()).source = "collector" if ask else "ssh"
+        if ask:
+            self.collectors[node] = ask
+
+    def detach(self, node: str) -> None:
+        self.collectors.pop(node, None)
+
+    def has_collector(self, node: str) -> bool:
+        """Whether one is connected or ever was, so that nobody else may speak for the node."""
+        known = self.engine.cluster.nodes.get(node)
+        return node in self.collectors or (known is not None and known.source != "publisher")
+
     async def run(self) -> None:
         snapshot_at = self.clock() + _SNAPSHOT_S
         try:

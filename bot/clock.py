@@ -1,16 +1,10 @@
-"""Time that never steps."""
+"""The bot's time, and how it is shown."""
 
 import time
-from collections.abc import Callable
 
-Clock = Callable[[], float]
+from collectors.clock import Clock, steady_clock
 
-
-def steady_clock() -> Clock:
-    """Unix seconds, counted on from now whatever is done to the system's clock."""
-    # Unlike the monotonic clock, this one goes on while a workstation sleeps.
-    offset = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    return lambda: offset + time.clock_gettime(time.CLOCK_BOOTTIME)
+__all__ = ["Clock", "steady_clock", "time_of_day"]
 
 
 def time_of_day(moment: float) -> str:

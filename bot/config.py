@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from bot.rules.registry import Rules
 from bot.state.site import Site
-from collectors.config import CollectorSettings
+from collectors.config import CollectorSettings, SshSettings
 from collectors.settings import (
     Duration,
     Items,
@@ -63,6 +63,8 @@ class ServerSettings(Section):
     state_dir: UserPath = Field(default_factory=_default_state_dir)
     token: Secret = None
     admin_token: Secret = None
+    tls_cert: UserPath | None = None
+    tls_key: UserPath | None = None
 
     @property
     def socket_path(self) -> Path:
@@ -98,6 +100,7 @@ class Config(Settings):
     server: ServerSettings = Field(default_factory=ServerSettings)
     slack: SlackSettings = SlackSettings()
     collector: CollectorSettings = Field(default_factory=CollectorSettings)
+    ssh: SshSettings = SshSettings()
     runs: Site = Site()
     rules: Rules = Rules()
     cancel: CancelSettings = CancelSettings()

@@ -54,7 +54,10 @@ class Engine:
 
     def apply(self, event: Event) -> list[Change]:
         """Fold one event in. Rules wait for `tick`, so that they never see half a poll."""
-        if node := self.cluster.apply(event, self.now):
+        node = self.cluster.apply(event, self.now)
+        if node and node.behind:
+            self._changed.pop(node.name, None)  # what a backlog shows may be over by now
+        elif node:
             self._changed[node.name] = node
         return list(self._close_ended_runs())
 

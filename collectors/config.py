@@ -1,12 +1,21 @@
 """The `[collector]` section."""
 
+import re
 import socket
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from collectors.logs.patterns import check_pattern
-from collectors.settings import Items, PositiveDuration, Section
+from collectors.settings import (
+    Items,
+    OptionalText,
+    PositiveDuration,
+    Secret,
+    Section,
+    Table,
+    UserPath,
+)
 
 
 def short_host_name() -> str:
@@ -18,11 +27,38 @@ def _usable(pattern: str) -> str:
     return pattern
 
 
+Host = Annotated[str, Field(pattern=r"^[\w\[][\w.@:,\[\]-]*$")]
+
+
+def _link_address(url: str | None) -> str | None:
+    if url is not None and not re.fullmatch(r"(http|ws)s?://[^\s/@]+(/\S*)?", url):
+        raise ValueError('must be the bot\'s address, such as "http://bot:8765"')
+    return url
+
+
+class SshSettings(Section):
+    hosts: Items[Host] = ()
+    options: Items[str] = ()
+    timeout: PositiveDuration = 20
+    parallel: Annotated[int, Field(ge=1, le=1024)] = 32
+
+
 class CollectorSettings(Section):
     enabled: bool = True
     node: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")] = Field(default_factory=short_host_name)
     interval: PositiveDuration = 10
     scheduler: Literal["auto", "slurm", "gridengine", "none"] = "auto"
+    poll_scheduler: bool | None = None
+    scheduler_interval: PositiveDuration | None = None
+    scheduler_host: Host | None = None
+    scheduler_path: OptionalText = None
+    scheduler_env: Table[str] = Field(default_factory=dict)
+    gpu_resource: str = "gpu"
+    follow_jobs: bool = True
+    bot_url: Annotated[OptionalText, AfterValidator(_link_address)] = None
+    token: Secret = None
+    ca_file: UserPath | None = None
+    state_dir: UserPath | None = None
     driver_timeout: PositiveDuration = 20
     watch_xids: bool = True
     log_patterns: Items[Annotated[str, AfterValidator(_usable)]] = ()

@@ -13,6 +13,17 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 # Up to the year 5000, which catches milliseconds sent by mistake.
 UnixSeconds = Annotated[float, Field(ge=0, lt=1e11)]
 Outcome = Literal["finished", "failed", "cancelled", "unknown"]
+JobState = Literal[
+    "pending",
+    "running",
+    "suspended",
+    "finished",
+    "failed",
+    "cancelled",
+    "time_limit",
+    "host_oom",
+    "ended",  # over, and the scheduler does not say how
+]
 OnSigterm = Literal["saves", "saves_nothing", "dies", "unknown"]
 
 
@@ -77,6 +88,24 @@ class RunError(Record):
     text: str
 
 
+class Job(Record):
+    id: Name  # as the scheduler's cancel command takes it: 123, 123_4 or 123.4
+    aliases: list[str] = []  # such as an array task's own number
+    name: str = ""
+    user: str
+    state: JobState
+    started: UnixSeconds | None = None  # a requeued job keeps its id, and gets a new start
+    ends_by: UnixSeconds | None = None  # its time limit
+    gpus: dict[str, int | None] = {}  # granted on each of its nodes; None if unknown
+    shares_gpus: bool = False  # it was granted a share of a GPU, as with shard or MPS
+    logs: list[str] = []  # its standard output, then its standard error if that differs
+    workdir: str | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.state not in ("pending", "running", "suspended")
+
+
 class RankActivity(Record):
     pid: int
     rank: int | None = None
@@ -108,6 +137,14 @@ class HeartbeatEvent(BaseEvent):
     sources: dict[str, Health] = {}
 
 
+class JobsEvent(BaseEvent):
+    """The whole queue, and the jobs that have just left it. Never sent if the scheduler fails."""
+
+    type: Literal["jobs"] = "jobs"
+    jobs: list[Job]
+    nodes: dict[str, str | None] = {}  # each of its nodes, and why it is out of service, if it is
+
+
 class RunEvent(AboutRun):
     type: Literal["run"] = "run"
     user: str | None = None
@@ -118,6 +155,7 @@ class RunEvent(AboutRun):
     pids: list[int] = []  # the launcher, if there is one, then the ranks
     job: str | None = None
     group: str | None = None  # live parts with the same group are one run
+    from_afar: bool = False  # followed through its job's files, from another machine
     logs: list[str] = []
     output_dirs: list[str] = []
     blind_spots: list[str] = []  # what cannot be seen, and how to improve that
@@ -184,6 +222,7 @@ class RunEndedEvent(AboutRun):
 Event = (
     GpuEvent
     | HeartbeatEvent
+    | JobsEvent
     | RunEvent
     | ActivityEvent
     | ProgressEvent

@@ -45,7 +45,7 @@ def check_cancellable(engine: Engine, run: Run, caller: Caller) -> None:
     if run.ended_at is not None:
         raise CommandError(f"{run.title} has already ended, so nothing was signalled.")
     for part in run.live_parts:
-        if engine.cluster.nodes[part.node].interval_s is None:
+        if engine.cluster.nodes[part.node].source != "collector":
             raise CommandError(
                 f"{part.node} has no gpuward collector, so {run.title} cannot be stopped from here."
             )

@@ -2,14 +2,37 @@
 
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from aiohttp import web
+from pydantic import SecretStr
 
-from bot.config import split_address
+from bot.bus import Bus
+from bot.commands.base import Caller
+from bot.commands.router import Commands
+from bot.config import ServerSettings, split_address
+from bot.http.routes import Door, make_app
 from bot.http.sockets import short_name
+from bot.store.database import stored_token
 from collectors.settings import ConfigError
+
+
+@asynccontextmanager
+async def listening(
+    server: ServerSettings, bus: Bus, commands: Commands, operator: Caller
+) -> AsyncIterator[None]:
+    def token(given: SecretStr | None, name: str) -> str:
+        return given.get_secret_value() if given else stored_token(server.state_dir, name)
+
+    async with AsyncExitStack() as stack:
+        private = make_app(bus, commands, Door(operator))
+        await stack.enter_async_context(on_socket(private, server.socket_path))
+        if server.listen:
+            remote = Caller("an admin at a remote terminal", admin=True)
+            door = Door(remote, token(server.admin_token, "admin_token"))
+            await stack.enter_async_context(on_port(make_app(bus, commands, door), server.listen))
+        yield
 
 
 @asynccontextmanager

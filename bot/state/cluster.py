@@ -63,6 +63,11 @@ class Cluster:
         for node in self.nodes.values():
             self._forget_loads(node)
 
+    def node(self, name: str, now: float) -> Node:
+        if name not in self.nodes:
+            self.nodes[name] = Node(name, now)
+        return self.nodes[name]
+
     def runs_on(self, node: Node) -> list[Run]:
         return [self.runs[key] for key in sorted(node.runs)]
 
@@ -80,10 +85,9 @@ class Cluster:
         """Returns the node that the event changed."""
         if event.node in self.site.ignore_nodes:
             return None
-        node = self.nodes.get(event.node) or self.nodes.setdefault(
-            event.node, Node(event.node, now)
-        )
+        node = self.node(event.node, now)
         node.heard_at = now
+        node.behind = event.stream is not None and now - event.time > self.patience_s(node)
         if node.is_repeat(event.stream, event.seq):
             return None
         self._pass_time(node, event.time)

@@ -1,6 +1,7 @@
 """A node and its GPUs."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 # NVML's clock reasons. Idling and the power cap are normal, and so are not here.
 _THROTTLING = {0x60: "thermal throttling", 0x80: "a power brake", 0x08: "a hardware slowdown"}
@@ -69,7 +70,9 @@ class Node:
     heard_at: float  # when its latest event arrived, by the bot's clock
     event_at: float | None = None  # the time that event carried; None after a restart
     watched_s: float = 0.0  # time for which its events kept arriving
-    interval_s: float | None = None  # known only for a node that has a collector
+    interval_s: float | None = None  # known only from heartbeats
+    source: Literal["publisher", "collector", "ssh"] = "publisher"
+    behind: bool = False  # its collector is sending a backlog
     sampled_s: float | None = None  # on the watched clock; None once the sample is stale
     gpus: list[GpuState] = field(default_factory=list)
     driver: str = "ok"

@@ -1,0 +1,41 @@
+"""What gpuward needs of a scheduler."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from collectors.events import Job
+
+
+class SchedulerError(Exception):
+    """The scheduler did not answer, or refused. Its jobs are unknown, not gone."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+    output: str
+    errors: str
+
+
+RunCommand = Callable[[Sequence[str], Mapping[str, str], float], Awaitable[Finished]]
+"""Runs arguments with more variables and a timeout. Raises TimeoutError or OSError."""
+
+
+@dataclass(frozen=True)
+class Queue:
+    jobs: list[Job]
+    nodes: dict[str, str | None]  # each node, and why it is out of service, if it is
+
+
+class Scheduler(Protocol):
+    """Every method may raise `SchedulerError`, and none waits for long."""
+
+    async def queue(self) -> Queue:
+        """Every job, with those that have just ended. Its cost does not grow with each poll."""
+
+    async def job(self, job_id: str) -> Job | None:
+        """One job in full; None if the scheduler says that it knows no such job."""
+
+    async def end(self, job_id: str, user: str) -> None:
+        """Cancel exactly that job or array task, if it is that user's. Read the state back."""

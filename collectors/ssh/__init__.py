@@ -1,0 +1,1 @@
+"""Reading machines through ssh, with nothing installed on them."""
