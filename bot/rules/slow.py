@@ -16,6 +16,7 @@ from collectors.units import format_duration
 
 _BLOCKS_PER_WINDOW = 7
 _LEAST_BLOCKS = 3
+_EARLY_DOUBT = 0.9  # a speed seen for only minutes may have been a good spell
 _STARVED_SHARE = 0.7
 
 
@@ -44,7 +45,8 @@ class Slow(RunRule):
             # One pause makes one slow block, however long it was.
             rest = sorted(window, key=lambda block: block.rate)[1:]
             rate = sum(each.units for each in rest) / sum(each.seconds for each in rest)
-            if rate < self.below * speed.usual:
+            limit = self.below * speed.usual * (1 if speed.trusted else _EARLY_DOUBT)
+            if rate < min(limit, speed.usual_low):
                 return _slow(run, rate, speed.usual, unit, sum(b.seconds for b in window), at)
         if not at.firing:
             return CLEAR

@@ -95,7 +95,10 @@ def _quiet_limit(run: Run) -> _Limit:
     if rhythm.saving and not rhythm.cycles:
         return _Limit(_AT_BOUNDARY_S, "as this is its first save")
     if not rhythm.cycles and rhythm.watched_s < _SEASONED_S:
-        return _Limit(_UNSEASONED_S, "as its rhythm is not known yet")
+        # What came before its first step, such as a rollout, may come before the next ones.
+        like_start_up_s = 2 * rhythm.start_up_s * (not rhythm.longest_quiet.seconds)
+        seconds = min(max(_UNSEASONED_S, like_start_up_s), _CPU_BUSY_S)
+        return _Limit(seconds, "as its rhythm is not known yet")
     return _Limit(_MID_TRAINING_S, "as it has never paused for long")
 
 

@@ -95,7 +95,7 @@ class Cluster:
             self._note_gpus(node, event)
         elif isinstance(event, HeartbeatEvent):
             self._note_heartbeat(node, event)
-        else:
+        elif isinstance(event, AboutRun):
             self._note_about_run(node, event)
         return node
 

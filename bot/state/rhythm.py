@@ -44,8 +44,10 @@ class Rhythm:
     has_progressed: bool = False  # before we attached, too
     has_worked: bool = False
     advances: int = 0  # the times it was seen to move on
+    advanced_s: float = 0.0  # the last of them
     cycles: int = 0  # the epoch ends and saves that it was seen to come through
     usual_gap_s: float = 0.0
+    start_up_s: float = 0.0  # the longest that its GPUs rested before it began
     longest_silence: Longest = field(default_factory=Longest)
     longest_quiet: Longest = field(default_factory=Longest)
 
@@ -86,8 +88,9 @@ class Rhythm:
     def note_progress(self) -> None:
         if self.advances:
             weight = 1 / min(self.advances, _GAP_MEMORY)
-            self.usual_gap_s += (self.silence_s - self.usual_gap_s) * weight
+            self.usual_gap_s += (self.watched_s - self.advanced_s - self.usual_gap_s) * weight
         self._end_silence()
+        self.advanced_s = self.watched_s
         self.advances += 1
         self.has_progressed = True
         self.aside_s = 0.0
@@ -124,7 +127,9 @@ class Rhythm:
         self.silence_s = 0.0
 
     def _end_pause(self) -> None:
-        # Start-up happens once, so it says nothing about later pauses.
+        # Start-up happens once, so it must not raise the limit for good.
         if self.quiet_s and self.started:
             self.longest_quiet.note(self.quiet_s, self.watched_s)
+        elif not self.started:
+            self.start_up_s = max(self.start_up_s, self.quiet_s)
         self.quiet_s = 0.0

@@ -1,10 +1,14 @@
 """A run's speed, in blocks long enough to even out polling and logging."""
 
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, quantiles
 
 _KEPT_BLOCKS = 15
 _BLOCKS_TO_ESTABLISH = 4
+_BLOCKS_TO_TRUST = 30
+_SETTLED_BLOCKS = 60
+_LONGEST_DIP_BLOCKS = 7
+_NEAR_USUAL = 0.875
 
 
 @dataclass
@@ -19,11 +23,29 @@ class Block:
 
 @dataclass
 class Speed:
+    """Rates are units a second."""
+
     blocks: list[Block] = field(default_factory=list)
     filling: Block = field(default_factory=Block)
     warm: bool = False
     warm_up: Block | None = None
-    usual: float | None = None  # a second. It only rises, so a creeping slowdown cannot drag it
+    settled: list[float] = field(default_factory=list)  # rates that count as this run's normal
+    dip: list[float] = field(default_factory=list)  # low ones; they count if it recovers
+    best: float = 0.0  # it only rises, so a creeping slowdown cannot drag it along
+    usual: float | None = None
+    usual_low: float = 0.0  # an uneven run falls this far by itself
+
+    @property
+    def trusted(self) -> bool:
+        return len(self.settled) >= _BLOCKS_TO_TRUST
+
+    @property
+    def recent(self) -> float | None:
+        """For showing, and for estimates."""
+        if self.blocks:
+            return median(each.rate for each in self.blocks[-3:])
+        latest = self.filling if self.filling.seconds else self.warm_up
+        return latest.rate if latest else None
 
     def add(self, units: float, seconds: float, block_s: float) -> None:
         self.filling.units += units
@@ -33,15 +55,19 @@ class Speed:
         block, self.filling = self.filling, Block()
         if self.warm:
             self.blocks = [*self.blocks[1 - _KEPT_BLOCKS :], block]
+            self._learn(block.rate)
         else:  # compiling, filling caches, or skipping ahead after a resume
             self.warm, self.warm_up = True, block
-        if len(self.blocks) >= _BLOCKS_TO_ESTABLISH:
-            self.usual = max(self.usual or 0, median(each.rate for each in self.blocks))
 
-    @property
-    def recent(self) -> float | None:
-        """Units a second, for showing and for estimates."""
-        if self.blocks:
-            return median(each.rate for each in self.blocks[-3:])
-        latest = self.filling if self.filling.seconds else self.warm_up
-        return latest.rate if latest else None
+    def _learn(self, rate: float) -> None:
+        self.dip.append(rate)
+        if self.usual and rate < _NEAR_USUAL * self.usual:
+            del self.dip[_LONGEST_DIP_BLOCKS:]
+            return
+        self.settled, self.dip = [*self.settled, *self.dip][-_SETTLED_BLOCKS:], []
+        if len(self.settled) < _BLOCKS_TO_ESTABLISH:
+            return
+        low, middle, high = quantiles(self.settled, n=4, method="inclusive")
+        self.best = max(self.best, middle) if self.trusted else 0.0
+        self.usual = max(self.best, middle)
+        self.usual_low = self.usual * (low / middle) * (low / high) if high else 0.0

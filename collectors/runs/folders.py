@@ -66,19 +66,32 @@ class OutputFolders:
             ours = [each for each in found if written is None or 2 * written >= each.size_bytes]
             self._adopt([each.path.parent for each in ours])
             return
-        for each in found if before is not None else ():
-            earlier = (before or {}).get(each.path)
-            grew = each.size_bytes - (earlier.size_bytes if earlier else 0)
-            if grew <= 0:
-                continue
-            evidence = []
-            if each.step is not None and step is not None and step_before is not None:
-                evidence.append(step_before - 1 <= each.step <= step + 1)
-            if written is not None and written_before is not None:
-                evidence.append(_SHARDED * (written - written_before) >= grew)
-            rivals = {c.path.parent for c in found if (before or {}).get(c.path) != c}
-            if evidence and all(evidence) and (len(rivals) == 1 or len(evidence) > 1):
-                self._adopt([each.path.parent])
+        wrote = None if written is None or written_before is None else written - written_before
+        steps = None if step is None or step_before is None else range(step_before - 1, step + 2)
+        likely = {
+            each.path.parent
+            for each in found
+            if before is not None and _fits(each, before.get(each.path), steps, wrote, subject)
+        }
+        if len(likely) == 1:  # runs of a sweep may save in step with each other
+            self._adopt(likely)
 
     def _adopt(self, folders: Collection[Path]) -> None:
         self._adopted = list(dict.fromkeys([*self._adopted, *folders]))[-_MOST_FOLDERS:]
+
+
+def _fits(
+    checkpoint: Checkpoint,
+    earlier: Checkpoint | None,
+    steps: range | None,
+    wrote: int | None,
+    subject: Subject,
+) -> bool:
+    """Whether it has just grown, at the run's own step, by about as much as the run wrote."""
+    grew = checkpoint.size_bytes - (earlier.size_bytes if earlier else 0)
+    evidence = []
+    if checkpoint.step is not None and steps is not None:
+        evidence.append(checkpoint.step in steps)
+    if wrote is not None:
+        evidence.append(wrote * (_SHARDED if subject.in_job and evidence else 2) >= grew)
+    return grew > 0 and bool(evidence) and all(evidence)

@@ -95,7 +95,8 @@ class ProcessSubject:
     def _wrote(self, path: Path) -> bool:
         """An event file is not held open, but its name has its writer's host and pid."""
         named = _EVENT_FILE.fullmatch(path.name)
-        if not named or int(named[1]) < self.run.started - 2:
+        # Keras's validation losses have the same tags as its training losses.
+        if not named or path.parent.name == "validation" or int(named[1]) < self.run.started - 2:
             return False
         for process in (self.run.root, *self.run.ranks):
             found = re.search(r"NSpid:(.*)", read_proc(process.pid, "status") or "")

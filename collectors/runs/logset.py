@@ -102,6 +102,11 @@ class LogSet:
             side_work=sum(each.side_work for each in readings),
         )
 
+    @property
+    def lead_has_error(self) -> bool:
+        logs = [log for log in self._logs.values() if not log.shared]
+        return bool(logs) and min(logs, key=_standing).reading.error is not None
+
     def tail(self, lines: int) -> list[str]:
         """The end of the log with the error, or else of the best-placed one."""
         logs = sorted(self._logs.values(), key=lambda log: (not log.reading.error, _standing(log)))

@@ -119,13 +119,14 @@ class RunWatcher:
     def _log_events(self, head: Head) -> Iterator[Event]:
         before, now = self.reading, self._logs.reading
         self.reading = now
-        known_epochs = set(before.epoch_times)
+        known_epochs = dict(before.epoch_times)
         for epoch, seconds in now.epoch_times:
-            if (epoch, seconds) not in known_epochs:
+            if epoch not in known_epochs:
                 yield EpochEvent(**head, epoch=epoch, seconds=seconds)
         # By their text, since NaN is not equal to itself.
         if moved := repr(_position(now)) != repr(_position(before)):
-            self._error_stands = False
+            # A bar is drawn once more on the way out, which its own log's reader knows.
+            self._error_stands &= self._logs.lead_has_error
             yield ProgressEvent(
                 **head,
                 step=now.step,
@@ -137,7 +138,8 @@ class RunWatcher:
         if not moved and not head["historic"]:
             yield OutputEvent(**head, working=now.side_work > before.side_work and not now.error)
         # With progress in one file and errors in another, only this sees that it carried on.
-        if (error := _as_error(now.error)) and now.error != self._told_error:
+        error = _as_error(now.error)
+        if error and (now.error != self._told_error or (moved and self._error_stands)):
             self._error_stands = True
             yield ErrorEvent(**head, error=error)
         self._told_error = now.error

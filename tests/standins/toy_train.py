@@ -9,7 +9,10 @@ from pathlib import Path
 
 parser = argparse.ArgumentParser()
 option = parser.add_argument
-option("--output_dir", type=Path)
+option("--output_dir", "--saves_to", type=Path, help="gpuward does not know the second name")
+option("--wait_for", type=Path, help="take no step until this file exists")
+option("--exit_at", type=int)
+option("--final_metrics", action="store_true")
 option("--steps", type=int, default=100_000)
 option("--on_sigterm", choices=["save", "save_and_linger", "half_save", "nothing", "die"])
 option("--save_every", type=int, default=0)
@@ -38,11 +41,15 @@ def save(step, *, finish=True):
 
 if options.on_sigterm not in (None, "die"):
     signal.signal(signal.SIGTERM, note_signal)
+while options.wait_for and not options.wait_for.exists():
+    time.sleep(0.02)
 for step in range(1, options.steps + 1):
     time.sleep(0.05)
     print(f"step {step}/{options.steps} loss {1 + 1 / step:.4f}", flush=True)
     if step == options.hang_at:
         time.sleep(3600)
+    if step == options.exit_at:
+        break
     if step == options.crash_at:
         raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
     if options.save_every and step % options.save_every == 0:
@@ -52,3 +59,5 @@ for step in range(1, options.steps + 1):
         if options.on_sigterm == "save_and_linger":
             time.sleep(3600)
         sys.exit()
+if options.final_metrics:
+    (options.output_dir / "final_metrics.json").write_text('{"accuracy": 0.75}')

@@ -1,0 +1,36 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from bot.cli.inspection import show
+from tests.support.serve import gpuward
+
+EXPECTED = Path(__file__).parent / "logs/samples/expected.json"
+READINGS = json.loads(EXPECTED.read_text())
+
+
+@pytest.mark.parametrize("name", READINGS)
+def test_it_agrees_with_the_labelled_logs(name, capsys):
+    show(str(EXPECTED.with_name(name)), None, as_json=True)
+    found = json.loads(capsys.readouterr().out)
+    expected = {key: value for key, value in READINGS[name].items() if key != "source"}
+    assert {key: found[key] for key in expected} == expected
+
+
+async def test_a_users_pattern_is_used(tmp_path):
+    (tmp_path / "odd.log").write_text("sweep 12: energy -3.5\n")
+    (tmp_path / "c.toml").write_text(
+        "collector.log_patterns = ['sweep (?P<step>\\d+): energy (?P<loss>\\S+)']"
+    )
+    result = await gpuward("inspect", tmp_path / "odd.log", "--config", tmp_path / "c.toml")
+    assert result.stdout.split()[1:] == ["Step:", "12", "Loss:", "-3.5"]
+
+
+@pytest.mark.parametrize("target", ["missing.log", "fifo", "4000000"])
+async def test_what_cannot_be_inspected_is_a_usage_error(tmp_path, target):
+    os.mkfifo(tmp_path / "fifo")
+    result = await gpuward("inspect", target, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert target in result.stderr and "Traceback" not in result.stderr
