@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter
 from bot.cards import Button, Reply
 from bot.config import ServerSettings, split_address
 from bot.http.sockets import short_name
+from collectors.link.tls import distrust, trusting
 
 _REPLY = TypeAdapter(Reply)
 _TIMEOUT_S = 30
@@ -51,6 +53,8 @@ class BotClient:
                 method, self._root + path, json=body, timeout=timeout
             ) as response:
                 answer = await response.json()
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise BotError(distrust(self._where, error.certificate_error)) from None
         except aiohttp.ClientConnectorError:
             raise _no_bot(self._where) from None
         except (aiohttp.ClientError, TimeoutError):
@@ -70,7 +74,9 @@ def _no_bot(where: object) -> BotError:
 
 
 @asynccontextmanager
-async def connect(server: ServerSettings, url: str | None = None) -> AsyncIterator[BotClient]:
+async def connect(
+    server: ServerSettings, url: str | None = None, ca_file: Path | None = None
+) -> AsyncIterator[BotClient]:
     """To `url` if given; else through the private socket; else to `server.listen`."""
     with ExitStack() as stack:
         try:
@@ -79,12 +85,17 @@ async def connect(server: ServerSettings, url: str | None = None) -> AsyncIterat
             if url is None and server.listen and server.admin_token:
                 host, port = split_address(server.listen)
                 host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-                url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+                host = f"[{host}]" if ":" in host else host
+                url = f"{'https' if server.tls_cert else 'http'}://{host}:{port}"
             if url is None:
                 raise _no_bot(server.socket_path) from None
         if url:
             token = server.admin_token.get_secret_value() if server.admin_token else ""
-            session = aiohttp.ClientSession(headers={"Authorization": f"Bearer {token}"})
+            tls = trusting(ca_file) if url.startswith("https:") else True
+            session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(ssl=tls),
+                headers={"Authorization": f"Bearer {token}"},
+            )
         else:
             name = stack.enter_context(short_name(server.socket_path))
             session = aiohttp.ClientSession(connector=aiohttp.UnixConnector(name))

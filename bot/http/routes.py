@@ -3,6 +3,7 @@
 import hmac
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Literal
 
 from aiohttp import web
@@ -15,6 +16,10 @@ from bot.commands.base import Caller, CommandError
 from bot.commands.naming import find_run
 from bot.commands.router import Commands
 from bot.engine import Engine
+from bot.http.collectors import Collectors
+from bot.http.errors import RequestError, error
+from bot.http.publishing import post_events
+from collectors.link import frames
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -27,6 +32,7 @@ class Door:
 
     caller: Caller
     admin_token: str | None = None
+    token: str | None = None  # for publishing
 
 
 class _Typed(BaseModel):
@@ -39,10 +45,6 @@ class _Pressed(BaseModel):
     value: str
 
 
-def error(status: int, text: str) -> web.Response:
-    return web.json_response({"error": text}, status=status)
-
-
 def guarded(handler: Handler, token: str | None, setting: str) -> Handler:
     async def check(request: web.Request) -> web.StreamResponse:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
@@ -51,6 +53,8 @@ def guarded(handler: Handler, token: str | None, setting: str) -> Handler:
             return error(401, f"Send the bot's {setting} as `Authorization: Bearer`.")
         try:
             return await handler(request)
+        except RequestError as refused:
+            return error(refused.status, str(refused))
         except ValidationError as invalid:
             problem = invalid.errors()[0]
             return error(400, f"{'.'.join(map(str, problem['loc'])) or 'body'}: {problem['msg']}")
@@ -99,6 +103,10 @@ def make_app(bus: Bus, commands: Commands, door: Door) -> web.Application:
     app = web.Application()
     for method, path, handler in for_admins:
         app.router.add_route(method, path, guarded(handler, door.admin_token, "server.admin_token"))
+    publish = partial(post_events, bus)
+    app.router.add_post("/v1/events", guarded(publish, door.token, "server.token"))
+    if door.token is not None:  # a collector always needs one
+        app.router.add_get(frames.PATH, guarded(Collectors(bus).handle, door.token, "server.token"))
     app.router.add_get("/healthz", health)
     return app
 

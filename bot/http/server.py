@@ -1,6 +1,9 @@
 """Listening: always on a private Unix socket, and on a port if one is set."""
 
+import logging
+import resource
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -14,8 +17,13 @@ from bot.commands.router import Commands
 from bot.config import ServerSettings, split_address
 from bot.http.routes import Door, make_app
 from bot.http.sockets import short_name
+from bot.http.tls import serving_context
 from bot.store.database import stored_token
 from collectors.settings import ConfigError
+
+log = logging.getLogger(__name__)
+
+_WAITING_CONNECTIONS = 1024  # after a restart, every node calls within seconds
 
 
 @asynccontextmanager
@@ -30,8 +38,12 @@ async def listening(
         await stack.enter_async_context(on_socket(private, server.socket_path))
         if server.listen:
             remote = Caller("an admin at a remote terminal", admin=True)
-            door = Door(remote, token(server.admin_token, "admin_token"))
-            await stack.enter_async_context(on_port(make_app(bus, commands, door), server.listen))
+            admin_token = token(server.admin_token, "admin_token")
+            door = Door(remote, admin_token, token(server.token, "token"))
+            if door.token == door.admin_token:
+                log.warning("server.token is also the admin token: any node can cancel any run.")
+            app = make_app(bus, commands, door)
+            await stack.enter_async_context(on_port(app, server.listen, serving_context(server)))
         yield
 
 
@@ -62,10 +74,18 @@ async def on_socket(app: web.Application, path: Path) -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def on_port(app: web.Application, address: str) -> AsyncIterator[None]:
+async def on_port(
+    app: web.Application, address: str, tls: ssl.SSLContext | None
+) -> AsyncIterator[None]:
+    # Each collector holds a socket, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    host, port = split_address(address)
     async with _running(app) as runner:
         try:
-            await web.TCPSite(runner, *split_address(address)).start()
+            await web.TCPSite(
+                runner, host, port, ssl_context=tls, backlog=_WAITING_CONNECTIONS
+            ).start()
         except OSError as error:
             raise ConfigError(
                 f"server.listen: cannot listen on {address}: {error.strerror}. Choose another."

@@ -1,6 +1,7 @@
 """The two ends of a link."""
 
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from collectors.events import Event
 from collectors.requests import Answer, Request
@@ -10,3 +11,20 @@ Publish = Callable[[Event], Awaitable[None]]
 
 Ask = Callable[[Request], Awaitable[Answer]]
 """Takes the bot's request to one collector, and brings back the answer."""
+
+
+class TurnedAwayError(Exception):
+    """The bot will not have this collector. The text says why and how to mend it."""
+
+
+class Link(Protocol):
+    """A collector's way to a bot on another machine. All its times are on the node's clock."""
+
+    async def publish(self, event: Event) -> None:
+        """Never waits for the network."""
+
+    async def run(self, answer: Ask) -> None:
+        """Stay connected until cancelled. Raises `ConfigError` or `TurnedAwayError`."""
+
+    async def flush(self) -> None:
+        """Wait until the bot has all that was published, or is out of reach."""

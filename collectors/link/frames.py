@@ -1,0 +1,70 @@
+"""What travels on the WebSocket: events as JSON Lines in binary messages, and these as text."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+
+from collectors.events import Name, Record
+from collectors.requests import Answer
+
+PATH = "/v1/link"
+MOST_BYTES = 16 * 2**20  # in one event, and in one request's body
+MOST_MESSAGE_BYTES = MOST_BYTES + 2**20
+PING_S = 10.0
+MISSED_PINGS = 3
+
+
+class Hello(Record):
+    """The collector's first frame. The bot answers with `Pong` or `Refused`."""
+
+    kind: Literal["hello"] = "hello"
+    node: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
+    stream: Name
+    process: Name  # where a person would find it
+    sent: FiniteFloat
+
+
+class Refused(Record):
+    kind: Literal["refused"] = "refused"
+    reason: str
+
+
+class Ping(Record):
+    """From the collector."""
+
+    kind: Literal["ping"] = "ping"
+    sent: FiniteFloat
+
+
+class Pong(Record):
+    kind: Literal["pong"] = "pong"
+    sent: FiniteFloat  # the ping's, on the node's clock
+    time: FiniteFloat  # on the bot's clock
+    applied: int  # the latest `seq` that the bot has acted on, or -1
+
+
+class Call(Record):
+    """From the bot. With no request, it asks only whether the collector is alive."""
+
+    kind: Literal["call"] = "call"
+    number: int
+    request: dict[str, Any] | None = None  # untyped, as it may be from a later release
+
+
+class Result(Record):
+    kind: Literal["result"] = "result"
+    number: int
+    answer: Answer | None = None
+
+
+Frame = Hello | Refused | Ping | Pong | Call | Result
+
+_ADAPTER: TypeAdapter[Frame] = TypeAdapter(Annotated[Frame, Field(discriminator="kind")])
+
+
+def parse_frame(text: str) -> Frame | None:
+    """None for a frame that this release cannot read."""
+    try:
+        return _ADAPTER.validate_json(text)
+    except ValidationError:
+        return None
