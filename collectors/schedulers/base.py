@@ -26,10 +26,13 @@ RunCommand = Callable[[Sequence[str], Mapping[str, str], float], Awaitable[Finis
 class Queue:
     jobs: list[Job]
     nodes: dict[str, str | None]  # each node, and why it is out of service, if it is
+    only_mine: bool = False  # the site hides other users' jobs from this account
 
 
 class Scheduler(Protocol):
     """Every method may raise `SchedulerError`, and none waits for long."""
+
+    name: str  # slurm or gridengine, as in the settings
 
     async def queue(self) -> Queue:
         """Every job, with those that have just ended. Its cost does not grow with each poll."""
