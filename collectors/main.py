@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import os
 import sys
 import threading
@@ -58,6 +59,7 @@ def main() -> None:
         help="default: $GPUWARD_CONFIG, ~/.config/gpuward/config.toml or /etc/gpuward/config.toml",
     )
     arguments = parser.parse_args()
+    logging.getLogger("apscheduler.executors.default").addFilter(_is_no_cancellation)
     try:
         config, now = load(_Config, arguments.config, {}), steady_clock()
         run_until_signalled(partial(_collect, config, WebSocketLink(config.collector, now), now))
@@ -83,6 +85,11 @@ async def _collect(config: _Config, link: Link, now: Clock, stop: asyncio.Event)
             linked.cancel()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """APScheduler logs a poll that was cut short by our stopping as though it had failed."""
+    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
 
 def _exit_within(seconds: float) -> None:
