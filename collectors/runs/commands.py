@@ -1,7 +1,7 @@
 """What a process's command line says about it."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -25,7 +25,10 @@ _LAUNCHERS = frozenset(
 # These fork or spawn, yet what they start are separate runs.
 _STARTS_SEPARATE_RUNS = re.compile(r"wandb|jupyter.*|raylet|clearml.agent|celery|dask.*|sshd.*")
 _KERNELS = re.compile(r"ipykernel.*|ipython\d?|IPython|marimo.*|spyder_kernels\..*|colab_kernel.*")
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "LOCAL_RANK")
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "LOCAL_RANK")
+# MPS holds memory on its clients' behalf.
+_GPU_SERVICES = frozenset({"nvidia-cuda-mps-server", "Xorg", "Xwayland", "nv-hostengine"})
+_UNTELLING_JOB_NAMES = frozenset({"bash", "sh", "zsh", "wrap", "interactive", "sbatch", "STDIN"})
 
 
 class _Invocation(NamedTuple):
@@ -107,7 +110,7 @@ def is_spawned(process: Process) -> bool:
     return any(argument.startswith("from multiprocessing.") for argument in process.argv)
 
 
-def is_interactive(process: Process) -> bool:
+def is_interactive(process: Process, link: Callable[[int, str], str | None] = read_link) -> bool:
     invocation = _invocation(process.argv)
     if _KERNELS.fullmatch(invocation.name.removesuffix(".py")):
         scripts = any(argument.endswith(".py") for argument in invocation.arguments[:1])
@@ -115,7 +118,7 @@ def is_interactive(process: Process) -> bool:
     if not invocation.prompts:
         return False
     # `python < train.py` is no prompt.
-    return (read_link(process.pid, "fd/0") or "/dev/tty").startswith(("/dev/pts", "/dev/tty"))
+    return (link(process.pid, "fd/0") or "/dev/tty").startswith(("/dev/pts", "/dev/tty"))
 
 
 def rank_number(process: Process) -> int | None:
@@ -125,8 +128,23 @@ def rank_number(process: Process) -> int | None:
 
 def rank_variables(process: Process) -> tuple[tuple[str, int], ...]:
     """All that number it. A helper inherits these unchanged; a rank is given its own."""
-    names: Sequence[str] = _RANK_VARIABLES
+    names: Sequence[str] = RANK_VARIABLES
     if process.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         names = (*names, "SLURM_PROCID")
     values = ((name, process.environ.get(name, "")) for name in names)
     return tuple((name, int(text)) for name, text in values if text.isdecimal() and len(text) < 9)
+
+
+def serves_gpus(process: Process) -> bool:
+    """It holds GPU memory, and is no run."""
+    return program(process.argv) in _GPU_SERVICES
+
+
+def run_name(main: Process, *, in_job: bool) -> str:
+    job_name = main.environ.get("SLURM_JOB_NAME") or main.environ.get("JOB_NAME")
+    return (
+        main.environ.get("GPUWARD_RUN_NAME", "").strip()
+        or option(main.argv, {"run_name", "exp_name", "experiment_name"})
+        or (job_name if in_job and job_name not in _UNTELLING_JOB_NAMES else None)
+        or program(main.argv)
+    )

@@ -21,6 +21,7 @@ _MOST_OUTPUT_BYTES = 32 * 1024 * 1024
 _IDLE_CONNECTION_S = 90  # how long one outlives us, if we are killed
 # A jump host's sshd drops connections once ten are logging in (MaxStartups).
 _LOGINS_AT_ONCE, _LOGIN_S = 6, 1.0
+_NOT_FOUND, _SSH_FAILED = 127, 255
 _LAST_WORDS_S = 0.5
 _LOCAL_TIMEOUT_S = 5.0
 _SHORT_PLAIN_PATH = re.compile(r"[\w/.-]{1,50}", re.ASCII)  # a socket's path has about 100 bytes
@@ -72,14 +73,15 @@ class Ssh:
 
     def command_on(self, host: str) -> RunCommand:
         async def run(argv: Sequence[str], env: Mapping[str, str], timeout_s: float) -> Finished:
-            command = shlex.join(["env", *(f"{name}={env[name]}" for name in env), *argv])
+            command = shlex.join(
+                ["env", "LC_ALL=C", *(f"{name}={env[name]}" for name in env), *argv]
+            )
             # Hanging up does not end it there, and frozen commands would pile up.
             limit = f"timeout -s KILL {math.ceil(timeout_s) + 1}"
             script = f'limit=; command -v timeout >/dev/null && limit="{limit}"\n$limit {command}'
             finished = await self.run(host, script, timeout_s)
-            if finished.status in (126, 127):  # as when a local command cannot be started
-                failure = FileNotFoundError if finished.status == 127 else PermissionError
-                raise failure(f"{argv[0]} cannot be run on {host}: {_last_line(finished.errors)}")
+            if finished.status == _NOT_FOUND:  # as when a local command cannot be started
+                raise FileNotFoundError(f"on {host}: {_last_line(finished.errors)}")
             return finished
 
         return run
@@ -210,15 +212,17 @@ async def _ssh(arguments: Sequence[str], given: bytes, timeout_s: float) -> Fini
 
 
 def _reason(host: str, finished: Finished, mark: str) -> str:
-    before_script = finished.output.partition(mark)[0]
-    said = _last_line(finished.errors.replace(mark, "")) or _last_line(before_script)
+    said = _last_line(finished.errors.replace(mark, ""))
+    if finished.status != _SSH_FAILED:
+        said = _last_line(finished.output.partition(mark)[0]) or said
+        return f"its shell ended early, with status {finished.status}: {said or 'no message'}"
     if "UNKNOWN port 65535" in said:
         # While connections are shared, ssh discards what a proxy says.
         return f"its jump host did not get through; `ssh {host}` shows why"
     if "Host key verification failed" in said:
         fault = "has changed" if "IDENTIFICATION HAS CHANGED" in finished.errors else "is unknown"
         return f"{said} Its key {fault}; check it with `ssh {host}`"
-    return said or f"ssh ended with status {finished.status} before the command did"
+    return said or "the connection was lost"
 
 
 def _last_line(text: str) -> str:
