@@ -91,13 +91,17 @@ class GridEngine:
         departure = self._departures.get(job_id)
         if departure and departure.job.is_over:
             return departure.job
+        if _is_range(job_id) and not departure:  # its id changes as its tasks start
+            return None
         last = departure.job if departure else self._listed.get(job_id)
         record = (await self._endings(_number(job_id))).get(job_id)
         if record and record.get("owner"):
             last = last or Job(
                 id=job_id, name=record.get("jobname", ""), user=record["owner"], state="ended"
             )
-        return last and _ended(last, record, deleted=job_id in self._deleted)
+        return last and _ended(
+            last, record, deleted=departure.deleted if departure else job_id in self._deleted
+        )
 
     async def end(self, job_id: str, user: str) -> None:
         if not _ID.fullmatch(job_id):  # qdel would take it for a job's name

@@ -14,6 +14,7 @@ from collectors.schedulers.names import check_owner
 from collectors.schedulers.slurm_output import Details, Node, Row
 
 _ID = re.compile(r"([0-9]{1,10})(_[0-9]{1,10}|\+[0-9]{1,3}|_\[[0-9,:-]+(\.\.\.)?\])?")
+_TASK = re.compile(r"[0-9]+_[0-9]+")
 _VARIABLES = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 # A user's shell may set these, and each silently changes what a command lists or cancels.
 _UNWANTED = {
@@ -88,8 +89,11 @@ class Slurm:
             raise SchedulerError(
                 f"Job {job_id} is an array, so nothing was cancelled. Name a task: {job_id}_N."
             )
+        # Given --user, scancel takes one waiting task to mean every task that waits with it.
+        waiting_task = row.job.state == "pending" and _TASK.fullmatch(row.job.id)
+        guard = [] if waiting_task else [f"--user={user}"]
         # Never the number: for an array's last task it means every task, and for others none.
-        await self._ask("scancel", f"--user={user}", row.job.id)
+        await self._ask("scancel", *guard, row.job.id)
 
     async def _ask(self, *argv: str, harmless: str | None = None) -> str | None:
         unwanted = [f"{argv[0].upper()}_{name}" for name in _UNWANTED.get(argv[0], "").split()]
@@ -108,7 +112,7 @@ class Slurm:
         found = _ID.fullmatch(job_id)
         if not found:
             return None
-        if re.fullmatch(r"\d+_\d+", job_id):
+        if _TASK.fullmatch(job_id):
             rows = await self._rows("--array", f"--jobs={job_id}")  # it may wait within a range
         else:
             rows = await self._rows(f"--jobs={found[1]}")

@@ -1,0 +1,3 @@
+from tests.support.clusters import grid_engine, slurm
+
+__all__ = ["grid_engine", "slurm"]
