@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from bot.bus import Bus
 from bot.clock import steady_clock
 from bot.commands.router import Commands
 from bot.config import Config
-from bot.delivery.outbox import Chat, Outbox
-from bot.engine import Engine
+from bot.delivery.outbox import Chat, Nowhere, Outbox
+from bot.engine import Change, Engine
 from bot.http.server import listening
 from bot.slack.api import SlackApi
 from bot.slack.connection import check_tokens, stay_connected
@@ -28,56 +28,75 @@ from bot.store.records import Store
 from bot.terminal.console import Console, operator
 from collectors.agent import Agent
 from collectors.gpus.source import GpuSource, NvmlSource
+from collectors.jobs import JobWatch
+from collectors.scope import Scope, WholeNode
+from collectors.service import first_error
+from collectors.settings import ConfigError
+from collectors.ssh.connection import Ssh
+from collectors.ssh.hosts import expand_hosts, node_name
+from collectors.ssh.watch import SshWatch
 
 log = logging.getLogger(__name__)
 
-Job = Callable[[], Coroutine[Any, Any, None]]
+Loop = Callable[[], Coroutine[Any, Any, None]]
 
 _DRAIN_S = 2.0
+
+
+@dataclass(frozen=True)
+class Options:
+    gpus: GpuSource | None = None  # instead of the driver
+    scope: Scope | None = None  # instead of the whole node
+    record: Path | None = None
+    observer: Callable[[Change], None] | None = None
+    takes_commands: bool = True
 
 
 @dataclass(frozen=True)
 class Bot:
     bus: Bus
     commands: Commands
+    jobs: JobWatch | None
 
 
 @asynccontextmanager
-async def running(
-    config: Config, gpus: GpuSource | None = None, record: Path | None = None
-) -> AsyncIterator[Bot]:
+async def running(config: Config, options: Options | None = None) -> AsyncIterator[Bot]:
     """The bot and its own collector, for as long as the block lasts. If a part dies, all do."""
+    options = options or Options()
     async with AsyncExitStack() as stack:
         store = Store(stack.enter_context(open_database(config.server.state_dir)))
-        clock = steady_clock()
+        clock, record = steady_clock(), options.record
         recorder = stack.enter_context(closing(Recorder(record, clock()))) if record else None
         bus = Bus(Engine(config, clock(), store.load()), store, clock, recorder)
+        bus.observer = options.observer
         commands = Commands(bus)
-        jobs: list[Job] = [bus.run]
-        if config.slack.bot_token:
-            chat = await _slack(config, store, commands, stack, jobs)
-        else:
-            chat = console = Console(commands)
-            jobs.append(console.run)
+        loops: list[Loop] = [bus.run]
+        chat = await _chat(
+            config, store, commands if options.takes_commands else None, stack, loops
+        )
         outbox = Outbox(store.messages, chat, bus.has_notices)
-        jobs.append(outbox.run)
-        if config.collector.enabled:
-            jobs.append(_collector(config, bus, gpus).run)
-        await stack.enter_async_context(listening(config.server, bus, commands, operator()))
-
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job()) for job in jobs]
-            try:
-                yield Bot(bus, commands)
-            finally:
-                for task in tasks:
-                    task.cancel()
+        loops.append(outbox.run)
+        agent = _collector(config, bus, options) if config.collector.enabled else None
+        loops += [agent.run] if agent else []
+        if config.ssh.hosts:
+            loops.append(await _ssh_watch(config, bus, stack))
+        doors = listening(config.server, bus, commands, operator())
+        with first_error():
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(loop()) for loop in loops]
+                try:
+                    # Closed first, so that the bus still takes in whatever was accepted.
+                    async with doors if options.takes_commands else nullcontext():
+                        yield Bot(bus, commands, agent.jobs if agent else None)
+                finally:
+                    for task in tasks:
+                        task.cancel()
         with suppress(TimeoutError):  # what is left is sent at the next start
             await asyncio.wait_for(outbox.flush(), _DRAIN_S)
 
 
 async def serve(config: Config, record: Path | None, stop: asyncio.Event) -> None:
-    async with running(config, record=record):
+    async with running(config, Options(record=record)):
         watching = f"Watching {config.collector.node}." if config.collector.enabled else "Started."
         if not config.slack.bot_token:
             log.info("%s With no Slack tokens, alerts print here. Type /gpus or /cancel.", watching)
@@ -88,23 +107,53 @@ async def serve(config: Config, record: Path | None, stop: asyncio.Event) -> Non
         await stop.wait()
 
 
-def _collector(config: Config, bus: Bus, gpus: GpuSource | None) -> Agent:
-    settings = config.collector
-    gpus = gpus or NvmlSource(watch_xids=settings.watch_xids, timeout_s=settings.driver_timeout)
-    agent = Agent(settings, config.server.state_dir, gpus, bus.publish, bus.clock)
+def _collector(config: Config, bus: Bus, options: Options) -> Agent:
+    polls = config.collector.poll_scheduler is not False
+    settings = config.collector.model_copy(update={"poll_scheduler": polls})
+    gpus = options.gpus or NvmlSource(
+        watch_xids=settings.watch_xids, timeout_s=settings.driver_timeout
+    )
+    scope = options.scope or WholeNode(settings, has_collector=bus.collectors.__contains__)
+    agent = Agent(
+        settings, config.server.state_dir, gpus, bus.publish, bus.clock, scope=scope, ssh=config.ssh
+    )
     bus.attach(settings.node, agent.answer)
     return agent
 
 
-async def _slack(
-    config: Config, store: Store, commands: Commands, stack: AsyncExitStack, jobs: list[Job]
+async def _ssh_watch(config: Config, bus: Bus, stack: AsyncExitStack) -> Loop:
+    try:
+        hosts = expand_hosts(config.ssh.hosts)
+    except ValueError as error:
+        raise ConfigError(f"ssh.hosts: {error}") from None
+    hosts = [host for host in hosts if node_name(host) not in bus.collectors]  # our own machine
+    ssh = await stack.enter_async_context(Ssh(config.ssh))
+    watch = SshWatch(ssh, hosts, config.collector.interval, bus.publish, bus.clock)
+    for node in watch.nodes:
+        bus.attach(node, None)
+    return watch.run
+
+
+async def _chat(
+    config: Config,
+    store: Store,
+    commands: Commands | None,
+    stack: AsyncExitStack,
+    loops: list[Loop],
 ) -> Chat:
-    settings = config.slack
+    """Without `commands`, it only tells."""
+    settings = config.slack if commands else config.slack.model_copy(update={"app_token": None})
+    if not settings.bot_token:
+        if commands is None:
+            return Nowhere()
+        console = Console(commands)
+        loops.append(console.run)
+        return console
     session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=15))
     api = SlackApi(settings, await stack.enter_async_context(session))
     await check_tokens(settings, api)
     directory = Directory(settings, api)
-    if app_token := settings.app_token:
+    if commands and (app_token := settings.app_token):
         app = Listeners(settings, api, directory, commands).app
-        jobs.append(lambda: stay_connected(app, api, app_token.get_secret_value()))
+        loops.append(lambda: stay_connected(app, api, app_token.get_secret_value()))
     return SlackSender(settings, api, directory, store.messages)

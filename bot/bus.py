@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from bot.cancel.machine import REQUEST_LIFE_S
@@ -30,6 +30,7 @@ class Bus:
     ) -> None:
         self.engine, self.clock = engine, clock
         self.collectors: dict[str, Ask] = {}  # by node
+        self.observer: Callable[[Change], None] | None = None
         self.has_notices = asyncio.Event()
         self._store, self._recorder = store, recorder
         self._queue: asyncio.Queue[Event] = asyncio.Queue(_QUEUE_LENGTH)
@@ -104,6 +105,8 @@ class Bus:
         stored, self._unstored, self._store_failed = self._unstored, [], False
         self.has_notices.set()
         for change in stored:
+            if self.observer:
+                self.observer(change)
             if isinstance(change, Dispatch):
                 task = asyncio.create_task(self._dispatch(change))
                 self._asking.add(task)

@@ -1,6 +1,5 @@
 """The bot's settings."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Self
@@ -9,7 +8,7 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from bot.rules.registry import Rules
 from bot.state.site import Site
-from collectors.config import CollectorSettings, SshSettings
+from collectors.config import CollectorSettings, SshSettings, default_state_dir
 from collectors.settings import (
     Duration,
     Items,
@@ -48,10 +47,6 @@ def _shaped(pattern: str, should_be: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _default_state_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "gpuward")
-
-
 Channel = _shaped(r"#?[^\s#]+", 'a channel, such as "#gpu-alerts" or "C024BE91L"')
 Person = _shaped(rf"[UW][A-Z0-9]+|{_EMAIL}", 'a Slack member id such as "U024BE7LH", or an email')
 PersonOrGroup = _shaped(rf"[UWS][A-Z0-9]+|{_EMAIL}", "Slack member ids, user-group ids or emails")
@@ -60,7 +55,7 @@ Command = _shaped(r"/[a-z0-9_-]{1,31}", 'a slash and a short lower-case name, su
 
 class ServerSettings(Section):
     listen: Annotated[OptionalText, AfterValidator(_address)] = None
-    state_dir: UserPath = Field(default_factory=_default_state_dir)
+    state_dir: UserPath = Field(default_factory=default_state_dir)
     token: Secret = None
     admin_token: Secret = None
     tls_cert: UserPath | None = None

@@ -12,7 +12,7 @@ from bot.cancel.desk import CancelDesk
 from bot.cancel.record import Cancel, Dispatch
 from bot.cards import Notice
 from bot.config import Config
-from bot.rules.base import UNKNOWN, Finding, Moment, NodeRule, RunRule, Verdict
+from bot.rules.base import UNKNOWN, Finding, Moment, NodeRule, RunRule, ShareRule, Verdict
 from bot.state.cluster import Cluster
 from bot.state.node import Node
 from bot.state.run import Run
@@ -22,7 +22,7 @@ from collectors.units import MINUTE
 log = logging.getLogger(__name__)
 
 Change = AlertChange | Notice | Cancel | Dispatch
-Judged = TypeVar("Judged", Run, Node)
+Judged = TypeVar("Judged")
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Engine:
         self.cancels = CancelDesk(config.cancel, self.cluster, memory.cancels)
         self._run_rules = {n: r for n, r in rules if isinstance(r, RunRule) and r.enabled}
         self._node_rules = {n: r for n, r in rules if isinstance(r, NodeRule) and r.enabled}
+        self._share_rules = {n: r for n, r in rules if isinstance(r, ShareRule) and r.enabled}
         self._silent_node_s = rules.node_down.after
         self._changed: dict[str, Node] = {}
         self._broken_rules: set[str] = set()
@@ -75,10 +76,12 @@ class Engine:
             silent = {n.name: n for n in self.cluster.nodes.values() if n.heard_at <= since}
         for node in (changed | silent).values():
             changes += self._judge_node(node)
+        for node in changed.values():
+            changes += self._judge_shares(node)
         runs = {run.id: run for node in changed.values() for run in self.cluster.runs_on(node)}
         for run in runs.values():
             changes += self._judge_run(run)
-        return [*changes, *self.cancels.tick(now)]
+        return [*changes, *self._close_ended_runs(), *self.cancels.tick(now)]
 
     def overlook(self, seconds: float) -> None:
         """The bot itself was not listening for this long, which is no node's silence."""
@@ -94,12 +97,35 @@ class Engine:
                     name, rule, subject, finding, run=None, watched_s=node.watched_s, now=self.now
                 )
 
+    def _judge_shares(self, node: Node) -> Iterator[Change]:
+        if not self._share_rules or (queue := self.cluster.queues.of_node(node.name)) is None:
+            return
+        users = {job.user for job in queue.on_node.get(node.name, ())}
+        users |= {run.user for run in self.cluster.runs_on(node) if run.user}
+        for user in sorted(users | self.alerts.users_on(node.name)):
+            subject = Subject(None, (node.name,), user)
+            for name, rule in self._share_rules.items():
+                if finding := self._find(name, rule.judge, (node, user), subject.key):
+                    yield from self.alerts.note(
+                        name,
+                        rule,
+                        subject,
+                        finding,
+                        run=None,
+                        watched_s=node.watched_s,
+                        now=self.now,
+                    )
+
     def _judge_run(self, run: Run) -> Iterator[Change]:
-        subject = Subject(run.id, tuple(run.nodes))
-        if run.ignored or any(self.alerts.get("node_down", node_key(n)) for n in subject.nodes):
+        subject = Subject(run.id, tuple(run.hosts))
+        if run.ignored or any(
+            self.alerts.get("node_down", node_key(p.node)) for p in run.live_parts
+        ):
             return
         for name, rule in self._run_rules.items():
-            hushed = rule.about_training and (run.quiet or self.cancels.is_stopping(run))
+            hushed = rule.about_training and (
+                run.quiet or run.outsider or self.cancels.is_stopping(run)
+            )
             if hushed or (run.ended_at is not None and not rule.judges_endings):
                 continue
             if finding := self._find(name, rule.judge, run, subject.key):
@@ -124,7 +150,7 @@ class Engine:
         return finding if alert or finding.verdict is Verdict.BREACHED else None
 
     def _close_ended_runs(self) -> Iterator[Change]:
-        for run in self.cluster.take_ended():
+        for run in self.cluster.take_ended(self.now):
             if self.cancels.has_stopped(run):
                 run.outcome = "cancelled"
             key = run_key(run.id)
@@ -141,7 +167,6 @@ class Engine:
     def _prune(self) -> Iterator[Change]:
         self.cluster.prune(self.now)
         self.cancels.prune(self.now)
-        yield from self._close_ended_runs()
         for alert in self.alerts:
             run = self.cluster.runs.get(alert.subject.run or "")
             if alert.subject.run and run is None and alert.rule == "failed":
@@ -151,5 +176,6 @@ class Engine:
 
     def _is_watched(self, alert: Alert, run: Run | None) -> bool:
         if alert.subject.run is None:
-            return alert.rule in self._node_rules and alert.subject.nodes[0] in self.cluster.nodes
+            rules = self._node_rules.keys() | self._share_rules.keys()
+            return alert.rule in rules and alert.subject.nodes[0] in self.cluster.nodes
         return alert.rule in self._run_rules and run is not None and not run.ignored

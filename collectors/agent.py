@@ -4,6 +4,7 @@ import asyncio
 import logging
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -11,13 +12,17 @@ from pathlib import Path
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from collectors.answers import Answerer, Sight
-from collectors.config import CollectorSettings
+from collectors.config import CollectorSettings, SshSettings
 from collectors.events import Event, Gpu, GpuEvent, Health, HeartbeatEvent
 from collectors.gpus.source import GpuSource
 from collectors.host.lanes import Lane
+from collectors.jobs import JobWatch
 from collectors.link.base import Publish
 from collectors.runs.followed import FollowedRuns
 from collectors.runs.tracker import RunTracker
+from collectors.schedulers.commands import local_command, with_site
+from collectors.scope import Scope, WholeNode
+from collectors.ssh.connection import Ssh
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +37,18 @@ class Agent:
         gpus: GpuSource,
         publish: Publish,
         now: Callable[[], float],
+        *,
+        scope: Scope | None = None,
+        ssh: SshSettings | None = None,
     ) -> None:
         self._settings, self._gpus, self._now = settings, gpus, now
         self._publish, self._publishing = publish, asyncio.Lock()
         self._stream, self._sequence = uuid.uuid4().hex, count()
+        self._scope = scope or WholeNode(settings)
+        self._ssh, host = Ssh(ssh or SshSettings()), settings.scheduler_host
+        commands = self._ssh.command_on(host) if host else local_command
+        commands = with_site(commands, settings.scheduler_path, settings.scheduler_env)
+        self.jobs = JobWatch(settings, commands, now, self._scope.only_job)
         self._tracker = RunTracker(settings.node, in_jobs=settings.scheduler != "none")
         self._process_lane = Lane()
         self._runs = FollowedRuns(settings.node, settings.log_patterns, self._send, now)
@@ -45,13 +58,20 @@ class Agent:
         self.answer = Answerer(settings, state_dir, self._runs, self._sight, now).answer
 
     async def run(self) -> None:
-        scheduler = AsyncIOScheduler(timezone=UTC)
-        # Two jobs, so that a hung driver does not make the node look dead.
-        for job in (self.sample, self.heartbeat):
+        async with self._ssh if self._settings.scheduler_host else nullcontext():
+            await self._poll_for_ever()
+
+    async def _poll_for_ever(self) -> None:
+        settings, scheduler = self._settings, AsyncIOScheduler(timezone=UTC)
+        # Separate jobs, so that a hung driver or controller does not make the node look dead.
+        polls = {self.sample: settings.interval, self.heartbeat: settings.interval}
+        if settings.poll_scheduler:
+            polls[self.poll_jobs] = settings.scheduler_interval or 3 * settings.interval
+        for poll, seconds in polls.items():
             scheduler.add_job(
-                job,
+                poll,
                 "interval",
-                seconds=self._settings.interval,
+                seconds=seconds,
                 next_run_time=datetime.now(UTC),
                 misfire_grace_time=None,  # the default drops a poll after a 1 s pause
                 coalesce=True,
@@ -68,27 +88,34 @@ class Agent:
         overdue_s = max(_LEAST_OVERDUE_S, 2 * self._settings.interval)
         # While a sample hangs in the driver or in /proc, no run's files are read either.
         blocked = self._now() - self._sampled_at > overdue_s
-        live = self._runs.live
+        live, sources = self._runs.live, {"gpus": self._driver, "scheduler": self.jobs.health}
         event = HeartbeatEvent(
             time=self._now(),
             node=self._settings.node,
             interval_s=self._settings.interval,
             runs=list(live) if self._sight.knows_all_runs else None,
             unreadable=[key for key in live if blocked or live[key].lane.busy_s > overdue_s],
-            sources={"gpus": self._driver} if self._driver else {},
+            sources={name: health for name, health in sources.items() if health},
         )
         await self._send([event])
+
+    async def poll_jobs(self) -> None:
+        await self._send(await self.jobs.poll())
 
     async def sample(self) -> None:
         sample = await self._gpus.sample()
         self._note_driver(sample.health)
         now = self._now()
         census = await self._process_lane.run(lambda: self._tracker.count(sample.gpus, now))
-        events: list[Event] = [*self._runs.update(census.runs), *census.activity]
-        if census.gpus is not None:
-            events.append(GpuEvent(time=now, node=self._settings.node, gpus=census.gpus))
+        no_gpus = sample.health.state == "absent"
+        chosen = await self._scope.select(census, self.jobs, self._runs, no_gpus=no_gpus)
+        events: list[Event] = [*self._runs.update(chosen.subjects), *chosen.activity]
+        if chosen.gpus is not None:
+            events.append(GpuEvent(time=now, node=self._settings.node, gpus=chosen.gpus))
         self._sight.on_gpus = _every_pid(census.gpus)
-        self._sight.knows_all_runs |= self._sight.on_gpus is not None
+        self._sight.knows_all_runs |= chosen.complete and (
+            no_gpus or self._sight.on_gpus is not None
+        )
         await self._send(events)
         self._runs.start_reads()
         self._sampled_at = self._now()

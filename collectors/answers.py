@@ -69,7 +69,7 @@ class Answerer:
             return Answer(id=request.id, status=status)
         if followed is None and not self._sight.knows_all_runs:
             return Answer(id=request.id, failure="its node has not listed its runs yet")
-        run = followed.run if followed else None
+        run = followed.local if followed else None
         await self._stopper.prepare(key, run, folders, for_sigterm=request.for_sigterm)
         return Answer(id=request.id)
 
@@ -77,9 +77,10 @@ class Answerer:
 async def _glimpse(followed: Followed | None) -> Glimpse:
     if followed is None:
         raise RefusedError("its collector no longer knows it")
-    if not followed.run.owner.within_reach:
+    if not followed.subject.owner.within_reach:
         return Glimpse(notes=list(followed.view.blind_spots))
-    ranks = [rank for rank in followed.run.ranks if live_stat(rank.id)][:_MOST_STACKS]
+    every = followed.local.ranks if followed.local else ()
+    ranks = [rank for rank in every if live_stat(rank.id)][:_MOST_STACKS]
     stacks = await asyncio.gather(*(python_stack(r.pid) for r in ranks), return_exceptions=True)
     at: dict[str, list[str]] = defaultdict(list)
     notes = {str(stack): None for stack in stacks if isinstance(stack, NoStackError | OSError)}

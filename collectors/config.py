@@ -1,7 +1,9 @@
 """The `[collector]` section."""
 
+import os
 import re
 import socket
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -16,6 +18,10 @@ from collectors.settings import (
     Table,
     UserPath,
 )
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "gpuward")
 
 
 def short_host_name() -> str:

@@ -142,6 +142,7 @@ class JobsEvent(BaseEvent):
 
     type: Literal["jobs"] = "jobs"
     jobs: list[Job]
+    only_mine: bool = False  # other users' jobs are hidden, or were not asked for
     nodes: dict[str, str | None] = {}  # each of its nodes, and why it is out of service, if it is
 
 

@@ -2,11 +2,16 @@
 
 import asyncio
 import logging
+import os
 import signal
-from collections.abc import Awaitable, Callable
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_EXIT_S = 4.5
 
 
 def run_until_signalled(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
@@ -16,14 +21,39 @@ def run_until_signalled(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
     for library in ("apscheduler.scheduler", "slack_bolt", "slack_sdk"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     logging.getLogger("apscheduler").setLevel(logging.ERROR)
+    logging.getLogger("apscheduler.executors.default").addFilter(_is_no_cancellation)
 
     async def supervised() -> T:
         stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if (
-                number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN
-            ):  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+        def on_signal() -> None:
+            stop.set()
+            _exit_within(_EXIT_S)
+
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
+            asyncio.get_running_loop().add_signal_handler(number, on_signal)
         return await main(stop)
 
     return asyncio.run(supervised())
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """A task group wraps what was raised in it, and callers catch the error itself."""
+    try:
+        yield
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """APScheduler logs a poll that was cut short by our stopping as though it had failed."""
+    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+
+
+def _exit_within(seconds: float) -> None:
+    """Python waits at exit for a name lookup, which can hang for minutes."""
+    timer = threading.Timer(seconds, os._exit, [0])
+    timer.daemon = True
+    timer.start()

@@ -10,14 +10,17 @@ State = Literal["pending", "firing", "resolved"]
 
 @dataclass(frozen=True)
 class Subject:
-    """A run, or else a node."""
+    """A run; or else a node, or one user's share of it."""
 
     run: str | None
     nodes: tuple[str, ...]
+    user: str | None = None
 
     @property
     def key(self) -> str:
-        return run_key(self.run) if self.run else node_key(self.nodes[0])
+        if self.run:
+            return run_key(self.run)
+        return node_key(self.nodes[0]) + (f" user {self.user}" if self.user else "")
 
 
 def run_key(run_id: str) -> str:
@@ -39,6 +42,7 @@ class Alert:
     card: Card | None = None  # as announced
     fired_at: float | None = None
     resolved_at: float | None = None
+    kind: str = ""
     explains: tuple[str, ...] = ()  # runs
     said: tuple[str, ...] = ()  # the news that its message and thread already hold
 

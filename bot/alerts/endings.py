@@ -23,9 +23,10 @@ def ending(run: Run) -> str:
 
 
 def ending_notice(run: Run) -> Iterator[Notice]:
-    if run.ended_at is None or run.ignored or run.quiet or run.interactive or run.model_server:
+    unwatched = run.ignored or run.outsider or run.quiet
+    if run.ended_at is None or unwatched or run.interactive or run.model_server:
         return
-    took, nodes = format_duration(run.ended_at - run.started), phrases.listed(run.nodes)
+    took, nodes = format_duration(run.ended_at - run.started), phrases.hosts(run)
     save, loss = run.training.last_save, run.training.loss
     facts = {
         "Step": phrases.step(run),

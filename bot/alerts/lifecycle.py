@@ -18,6 +18,7 @@ _MOST_FOLLOW_UPS = 20
 class Lifecycle:
     def __init__(self, open_alerts: Iterable[Alert] = ()) -> None:
         self._open: dict[str, dict[str, Alert]] = {}  # by subject, then by rule
+        self._users: dict[str, set[str]] = {}  # by node, those whose share has an open alert
         for alert in open_alerts:
             self._keep(alert)
 
@@ -31,6 +32,9 @@ class Lifecycle:
     def firing_on(self, subject_key: str) -> list[str]:
         alerts = self._open.get(subject_key, {})
         return [rule for rule, alert in alerts.items() if alert.state == "firing"]
+
+    def users_on(self, node: str) -> set[str]:
+        return self._users.get(node, set())
 
     def _is_inhibited(self, rule: Rule, subject: Subject) -> bool:
         """A pending alert inhibits too, or the lesser one would win the race to be announced."""
@@ -59,17 +63,20 @@ class Lifecycle:
             yield from self.close(alert, finding.headline, now)
         if finding.verdict is not Verdict.BREACHED:
             return
+        if alert and alert.kind != finding.kind:
+            yield from self.close(alert, "", now)
+            alert = None
         if alert and alert.state == "firing":
             yield from self._follow_up(alert, finding, run)
             return
         if self._is_inhibited(rule, subject):
             return
         pending = alert or Alert(
-            uuid.uuid4().hex, name, subject, "pending", rule.audience, watched_s
+            uuid.uuid4().hex, name, subject, "pending", rule.audience, watched_s, kind=finding.kind
         )
         held_s = watched_s - pending.breached_s if finding.held_s is None else finding.held_s
-        if held_s >= rule.wait_s:
-            card = messages.announcement(rule, finding, run, now)
+        if held_s >= (rule.wait_s if finding.wait_s is None else finding.wait_s):
+            card = messages.announcement(rule, finding, subject, run, now)
             fired = replace(
                 pending, subject=subject, state="firing", card=card, fired_at=now, said=finding.news
             )
@@ -115,9 +122,12 @@ class Lifecycle:
 
     def _keep(self, alert: Alert) -> Alert:
         self._open.setdefault(alert.subject.key, {})[alert.rule] = alert
+        if alert.subject.user:
+            self._users.setdefault(alert.subject.nodes[0], set()).add(alert.subject.user)
         return alert
 
     def _discard(self, alert: Alert) -> None:
         del self._open[alert.subject.key][alert.rule]
         if not self._open[alert.subject.key]:
             del self._open[alert.subject.key]
+            self.users_on(alert.subject.nodes[0]).discard(alert.subject.user or "")

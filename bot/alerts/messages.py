@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bot.alerts.alert import Alert
+from bot.alerts.alert import Alert, Subject
 from bot.cards import Button, Card, Notice
 from bot.clock import time_of_day
 from bot.rules.base import Finding, Rule, RunRule
@@ -19,8 +19,11 @@ def run_buttons(run: Run) -> tuple[Button, ...]:
     return (log,) if run.ended_at else (log, Button("Cancel…", OFFER_CANCEL, run.id))
 
 
-def announcement(rule: Rule, finding: Finding, run: Run | None, now: float) -> Card:
-    card = Card(finding.headline, "trouble", finding.evidence, mention=owners(run, finding))
+def announcement(
+    rule: Rule, finding: Finding, subject: Subject, run: Run | None, now: float
+) -> Card:
+    mention = (subject.user,) if subject.user else owners(run, finding)
+    card = Card(finding.headline, "trouble", finding.evidence, mention=mention)
     if run is None or not (isinstance(rule, RunRule) and rule.about_training):
         return card
     return replace(card, facts=phrases.summary(run, now), buttons=run_buttons(run))

@@ -56,7 +56,8 @@ def _with_bot(
     ask: Callable[[BotClient], Awaitable[None]], config_file: Path | None, url: str | None
 ) -> None:
     async def session() -> None:
-        async with connect(load_config(config_file).server, url) as bot:
+        config = load_config(config_file)
+        async with connect(config.server, url, config.collector.ca_file) as bot:
             await ask(bot)
 
     with plain_errors(BotError):

@@ -98,6 +98,66 @@ def cancel(
 
 
 @app.command()
+def scan(
+    hosts: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="HOST...", help="Such as 'gpu[01-16]'. Default: ssh.hosts."),
+    ] = None,
+    samples: Annotated[int, typer.Option(metavar="N", min=1, help="Readings of each host.")] = 3,
+    interval: Annotated[str, typer.Option(metavar="DURATION", help="Between readings.")] = "1s",
+    scheduler_host: Annotated[
+        str | None, typer.Option(metavar="HOST", help="Run the scheduler's commands there.")
+    ] = None,
+    scheduler_path: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The folder that holds those commands.")
+    ] = None,
+    scheduler_env: Annotated[
+        list[str] | None, typer.Option(metavar="K=V", help="A variable for them; repeatable.")
+    ] = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show who uses which GPUs on other hosts, through ssh, with no bot."""
+    from bot.cli import scanning
+
+    scheduler = scanning.SchedulerOptions(scheduler_host, scheduler_path, scheduler_env or ())
+    scanning.scan(hosts or (), samples, interval, scheduler, config, as_json=as_json)
+
+
+@app.command()
+def watch(
+    job: Annotated[str | None, typer.Option(metavar="ID", help="Follow this job.")] = None,
+    log: Annotated[
+        Path | None,
+        typer.Option(metavar="GLOB", envvar="GPUWARD_LOG", help="Follow its newest match."),
+    ] = None,
+    output_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", envvar="GPUWARD_OUTPUT_DIR", help="Where it saves."),
+    ] = None,
+    log_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Append what is printed here too.")
+    ] = None,
+    interval: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Default: collector.interval.")
+    ] = None,
+    run_name: Annotated[str | None, typer.Option(envvar="GPUWARD_RUN_NAME")] = None,
+    stall_after: Annotated[
+        str | None, typer.Option(metavar="TIME", envvar="GPUWARD_STALL_AFTER")
+    ] = None,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", envvar="GPUWARD_QUIET", help="Raise no alerts.")
+    ] = False,
+    config: ConfigFile = None,
+) -> None:
+    """Follow one run until it ends. Exits 0 if it finished, and 1 if not."""
+    from bot.cli import watching
+
+    flags = watching.Flags(job, log, output_dir, log_file, interval, run_name, stall_after, quiet)
+    watching.watch(flags, config)
+
+
+@app.command()
 def inspect(
     target: Annotated[str, typer.Argument(metavar="LOG|FOLDER|PID")],
     config: ConfigFile = None,
@@ -122,11 +182,25 @@ def replay(
 
 
 @app.command()
-def manifest(config: ConfigFile = None, as_json: AsJson = False) -> None:
+def manifest(
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+    post_only: Annotated[
+        bool, typer.Option("--post-only", help="An app with no commands, for a personal bot.")
+    ] = False,
+) -> None:
     """Print the Slack app's manifest, and a link that creates the app."""
     from bot.cli import reports
 
-    reports.manifest(config, as_json=as_json)
+    reports.manifest(config, as_json=as_json, post_only=post_only)
+
+
+@app.command()
+def hook(config: ConfigFile = None) -> None:
+    """Print a small module that lets a home-made training loop save on SIGTERM."""
+    from bot.hook import source
+
+    print(source(), end="")
 
 
 def main() -> None:

@@ -17,13 +17,13 @@ from bot.slack import manifest as slack_app
 from collectors.units import plural
 
 
-def manifest(config_file: Path | None, *, as_json: bool) -> None:
+def manifest(config_file: Path | None, *, as_json: bool, post_only: bool) -> None:
     with plain_errors():
         settings = load_config(config_file).slack
     if as_json:
-        print(json.dumps(slack_app.manifest(settings), indent=2))
+        print(json.dumps(slack_app.manifest(settings, post_only=post_only), indent=2))
     else:
-        print(slack_app.manifest_yaml(settings))
+        print(slack_app.manifest_yaml(settings, post_only=post_only))
 
 
 def replay(trace: Path, config_file: Path | None, *, as_json: bool) -> None:

@@ -48,7 +48,7 @@ def describe_run(run: Run) -> Json:
         "name": run.name,
         "user": run.user,
         "job": run.job,
-        "nodes": run.nodes,
+        "nodes": run.hosts,
         "pids": [pid for part in run.parts for pid in part.pids],
         "gpus": [{"node": use.node, "index": use.index} for use in run.gpus.values()],
         "command": run.command,

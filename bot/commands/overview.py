@@ -26,11 +26,13 @@ def overview(engine: Engine) -> Card:
     rows = [row for node, gpu in gpus for row in _rows(engine, node, gpu)]
     seated = {seat.run for _, gpu in gpus for seat in gpu.workers}
     rows += [
-        (phrases.listed(run.nodes), "-", phrases.owner(run), "", "", *_about(engine, run))
+        (phrases.hosts(run), "-", phrases.owner(run), "", "", *_about(engine, run))
         for run in engine.cluster.runs.values()
         if run.ended_at is None and run.id not in seated
     ]
-    notes = [note for node in nodes for note in _notes(engine, node)][:_MOST_NOTES]
+    # A head node has no GPU, which is worth saying only if there are none elsewhere.
+    noted = [node for node in nodes if node.gpus or node.driver != "absent" or not gpus]
+    notes = [note for node in noted for note in _notes(engine, node)][:_MOST_NOTES]
     if not gpus:
         lines = notes or ["No collector has reported yet."]
         return Card(

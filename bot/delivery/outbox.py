@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from bot.cards import Audience
-from bot.store.messages import Message, Messages, Posted
+from bot.store.messages import PRINTED, Message, Messages, Posted
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,13 @@ class _Retry:
 class Chat(Protocol):
     async def deliver(self, message: Message, thread: Posted | None) -> Posted:
         """Post the message, or edit it if it has been posted."""
+
+
+class Nowhere:
+    """For when someone else shows the notices."""
+
+    async def deliver(self, message: Message, thread: Posted | None) -> Posted:
+        return PRINTED
 
 
 class Outbox:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bot.app import Bot, running
+from bot.app import Bot, Options, running
 from bot.cards import Card
 from bot.config import Config, ServerSettings
 from bot.demo.stage import Stage
@@ -37,7 +37,7 @@ async def play(given: Config, stop: asyncio.Event) -> bool:
         folder = Path(name)
         stage = Stage(folder)
         try:
-            async with running(_settings(given, folder), stage) as bot:
+            async with running(_settings(given, folder), Options(gpus=stage)) as bot:
                 script = asyncio.create_task(_script(bot, stage))
                 script.add_done_callback(lambda _: stop.set())
                 await stop.wait()

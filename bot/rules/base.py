@@ -24,6 +24,8 @@ class Finding:
     headline: str = ""  # if clear, how it ended
     evidence: tuple[str, ...] = ()
     held_s: float | None = None  # for how long it has been so, if the rule knows
+    wait_s: float | None = None  # for how long it must be, if not the rule's usual wait
+    kind: str = ""  # if it changes, the old alert is over and a new one begins
     involves: tuple[Run, ...] = ()  # other runs whose owners should hear
     explains: tuple[Run, ...] = ()  # the runs on a node for which its alert inhibits others
     news: tuple[str, ...] = ()  # each is said once in the thread, if it appears after the alert
@@ -63,6 +65,13 @@ class RunRule(Rule):
 
     @abstractmethod
     def judge(self, run: Run, at: Moment) -> Finding: ...
+
+
+class ShareRule(Rule):
+    """About one user's share of one node."""
+
+    @abstractmethod
+    def judge(self, share: tuple[Node, str], at: Moment) -> Finding: ...
 
 
 class NodeRule(Rule):

@@ -81,8 +81,11 @@ def _overlaps(run: Run, node: Node, gpu: GpuState, cluster: Cluster) -> Iterator
 
 
 def _conflict(one: Run, other: Run, cluster: Cluster) -> bool:
+    if one.outsider and other.outsider:
+        return False
     if one.job and other.job:
-        return one.job != other.job
+        jobs = cluster.job_of(one), cluster.job_of(other)
+        return one.job != other.job and not all(job and job.shares_gpus for job in jobs)
     if one.user is None or other.user is None:
         return False
     return one.user != other.user or cluster.site.is_shared(one.user)

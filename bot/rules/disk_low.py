@@ -28,7 +28,7 @@ class DiskLow(RunRule):
                 f"Its last checkpoint took {format_mib(save.size_bytes / MIB)}, and only "
                 f"{format_mib(free / MIB)} is free there. Make room before it saves again.",
             )
-            nodes = phrases.listed(run.nodes)
+            nodes = phrases.hosts(run)
             headline = f"{phrases.whose(run)} on {nodes} has no disk space for its next checkpoint"
             return Finding(Verdict.BREACHED, headline, evidence)
         if at.firing and free < _ROOM_TO_CLEAR * save.size_bytes:

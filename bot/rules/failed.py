@@ -25,6 +25,7 @@ _KINDS = {
         "out of host memory",
         "Ask for more memory, or use fewer data loader workers.",
     ),
+    "job_failed": ("a non-zero exit status, or a lost node", "Look at the job's log."),
     "time_limit": (
         "the job's time limit",
         "Resume from its last checkpoint, or ask for more time.",
@@ -84,5 +85,5 @@ def cause(run: Run) -> tuple[str, ...]:
 
 
 def _failed(run: Run, state: str, held_s: float) -> Finding:
-    headline = f"{phrases.whose(run)} has failed on {phrases.listed(run.nodes)}"
+    headline = f"{phrases.whose(run)} has failed on {phrases.hosts(run)}"
     return Finding(Verdict.BREACHED, headline, (*cause(run), state), held_s)

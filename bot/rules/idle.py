@@ -29,5 +29,5 @@ class Idle(RunRule):
             *["It is suspended."] * run.suspended,
             "If it is not needed, closing it frees the GPU for others.",
         )
-        headline = f"{phrases.whose(run)} is idle on {phrases.listed(run.nodes)}"
+        headline = f"{phrases.whose(run)} is idle on {phrases.hosts(run)}"
         return Finding(Verdict.BREACHED, headline, evidence)

@@ -25,6 +25,6 @@ class NanLoss(RunRule):
             f"Its loss is {loss}, so it is no longer learning, and new checkpoints may be spoilt.",
             "Try an earlier checkpoint with a lower learning rate, gradient clipping or bf16.",
         )
-        headline = f"{phrases.whose(run)} has a NaN loss on {phrases.listed(run.nodes)}"
+        headline = f"{phrases.whose(run)} has a NaN loss on {phrases.hosts(run)}"
         repeated = training.bad_losses >= _REPORTS_IN_A_ROW
-        return Finding(Verdict.BREACHED, headline, evidence, self.wait_s if repeated else None)
+        return Finding(Verdict.BREACHED, headline, evidence, wait_s=0 if repeated else None)

@@ -18,6 +18,9 @@ class NodeDown(NodeRule):
         if silent_s < max(self.after, 2 * (node.interval_s or 0)):
             # A restart of the bot resets the silence, but is no word from the node.
             return _BACK if node.event_at is not None else Finding(Verdict.UNKNOWN)
+        queue = at.cluster.queues.of_node(node.name)
+        if queue and (reason := queue.nodes.get(node.name)):
+            return Finding(Verdict.CLEAR, f"Its scheduler has it out of service: {reason}.")
         runs = [f"{phrases.owner(run)}'s {run.title}" for run in at.cluster.runs_on(node)]
         evidence = (
             f"Nothing has come from it for {format_duration(silent_s)}, "

@@ -7,8 +7,10 @@ from bot.rules.gpu_fault import GpuFault
 from bot.rules.idle import Idle
 from bot.rules.nan_loss import NanLoss
 from bot.rules.node_down import NodeDown
+from bot.rules.overuse import Overuse
 from bot.rules.slow import Slow
 from bot.rules.stall import Stall
+from bot.rules.time_limit import TimeLimit
 from collectors.settings import Section
 
 
@@ -24,3 +26,5 @@ class Rules(Section):
     nan_loss: NanLoss = NanLoss()
     clash: Clash = Clash()
     disk_low: DiskLow = DiskLow()
+    time_limit: TimeLimit = TimeLimit()
+    overuse: Overuse = Overuse()

@@ -76,7 +76,7 @@ def _slow(run: Run, rate: float, usual: float, unit: str, for_s: float, at: Mome
         f"since {time_of_day(at.now - for_s)}.",
         *(f"Likely cause: {cause}." for cause in [next(_causes(run, at), None)] if cause),
     )
-    headline = f"{phrases.whose(run)} is slow on {phrases.listed(run.nodes)}"
+    headline = f"{phrases.whose(run)} is slow on {phrases.hosts(run)}"
     return Finding(Verdict.BREACHED, headline, evidence)
 
 

@@ -20,6 +20,7 @@ _CPU_BUSY_S = 20 * MINUTE  # it may be compiling, scoring or rolling out
 _STARTING_S = 30 * MINUTE
 # Working GPUs and a silent log are usually an evaluation or a buffer.
 _SILENT_BUT_BUSY_S = 45 * MINUTE
+_SILENT_S = 30 * MINUTE  # with no sight of its GPUs
 _TIMES_LONGEST_PAUSE = 2.5
 _SEASONED_S = 45 * MINUTE
 _RECOVERED_S = MINUTE
@@ -69,7 +70,8 @@ def _limits(run: Run, fixed_s: float | None) -> tuple[_Limit | None, _Limit | No
         return fixed, fixed if rhythm.has_progressed else None
     silence = None
     if rhythm.advances > 1 or (run.training.logs_progress and rhythm.load is None):
-        usual = _Limit(_SILENT_BUT_BUSY_S, "which allows for an evaluation")
+        seconds = _SILENT_S if rhythm.load is None else _SILENT_BUT_BUSY_S
+        usual = _Limit(seconds, "which allows for an evaluation")
         silence = _raised(usual, rhythm.longest_silence.seconds)
     return _raised(_quiet_limit(run), rhythm.longest_quiet.seconds), silence
 
@@ -118,7 +120,7 @@ def _stalled(run: Run, for_s: float, limit: _Limit, now: float) -> Finding:
     ]
     if run.rhythm.saving and (save := run.training.unfinished_save):
         evidence.append(f"It hung while saving: {save.path} has stopped growing.")
-    headline = f"{phrases.whose(run)} has stalled on {phrases.listed(run.nodes)}"
+    headline = f"{phrases.whose(run)} has stalled on {phrases.hosts(run)}"
     return Finding(Verdict.BREACHED, headline, tuple(evidence))
 
 
@@ -134,6 +136,8 @@ def _pattern(run: Run) -> str:
             return f"Suspect {_suspects(run, idle)}: idle while the other GPUs spin, waiting."
         case "work" if run.own_work:
             return "Its GPUs are still busy: it may be in an endless loop or a hung collective."
+    if not run.gpus:
+        return "Its GPUs are not in sight, so this goes by its files alone."
     return "The load on its GPUs is unknown, or mixed with another run's."
 
 

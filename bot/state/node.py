@@ -93,5 +93,7 @@ class Node:
             return False
         if stream == self.stream and seq <= self.seq:
             return True
+        if stream != self.stream and self.source != "publisher":
+            self.event_at = None  # nobody was looking between a collector's two lives
         self.stream, self.seq = stream, seq
         return False

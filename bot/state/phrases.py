@@ -35,8 +35,12 @@ def gpus(uses: Iterable[GpuUse]) -> str:
     )
 
 
+def hosts(run: Run) -> str:
+    return listed(run.hosts)
+
+
 def place(run: Run) -> str:
-    return gpus(run.gpus.values()) or listed(run.nodes)
+    return gpus(run.gpus.values()) or hosts(run)
 
 
 def step(run: Run) -> str | None:

@@ -37,6 +37,7 @@ class Part:
     output_dirs: list[str] = field(default_factory=list)
     blind_spots: list[str] = field(default_factory=list)
     on_sigterm: OnSigterm = "unknown"
+    from_afar: bool = False  # followed through its job's files, from another machine
     suspended: bool = False
     unreadable: bool = False
     off_gpus_since_s: float | None = None  # on its node's watched clock
@@ -51,10 +52,12 @@ class Run:
     name: str = "run"
     command: str = ""
     job: str | None = None
+    job_nodes: list[str] = field(default_factory=list)  # where one followed from afar really is
     group: str | None = None
     interactive: bool = False
     model_server: bool = False
     ignored: bool = False
+    outsider: bool = False  # not one of the users whom this site's alerts are for
     quiet: bool = False
     stall_after_s: float | None = None
     parts: list[Part] = field(default_factory=list)
@@ -67,6 +70,7 @@ class Run:
     last_error: Failure | None = None
     ended_at: float | None = None
     outcome: Outcome | None = None
+    concluded: bool = False  # its outcome is final, and has been told
     metrics: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -82,6 +86,12 @@ class Run:
     @property
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(part.node for part in self.parts))
+
+    @property
+    def hosts(self) -> list[str]:
+        """Where it runs. `nodes` are those that report on it."""
+        near = [part.node for part in self.parts if not part.from_afar]
+        return list(dict.fromkeys([*near, *self.job_nodes])) or self.nodes
 
     @property
     def label(self) -> str:

@@ -19,6 +19,7 @@ Words = Annotated[Items[str], AfterValidator(lambda words: tuple(filter(None, wo
 class Site(Section):
     shared_accounts: Words = ()
     model_servers: Words = _MODEL_SERVERS
+    only_users: Words = ()
     ignore_users: Words = ()
     ignore_commands: Words = ()
     ignore_nodes: Words = ()
@@ -26,6 +27,9 @@ class Site(Section):
 
     def is_shared(self, user: str | None) -> bool:
         return user == "root" or user in self.shared_accounts
+
+    def serves(self, user: str | None) -> bool:
+        return not self.only_users or user in self.only_users
 
     def is_model_server(self, command: str) -> bool:
         return _runs_one_of(self.model_servers, command)

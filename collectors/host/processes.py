@@ -212,3 +212,16 @@ def _open_pidfd(pid: int) -> int | None:
         return os.pidfd_open(pid)
     except (OSError, AttributeError):  # before Linux 5.3, or a Python built without it
         return None
+
+
+def writers_of(files: Collection[tuple[int, int]]) -> set[ProcessId]:
+    """Who holds these (device, inode) files open for writing. It walks every process."""
+    found = set()
+    for pid in (int(name) for name in list_folder("/proc") if name.isdecimal()):
+        for fd, target in open_files(pid).items():
+            with suppress(OSError):
+                if target.startswith("/") and is_open_for_writing(pid, fd):
+                    about = os.stat(f"/proc/{pid}/fd/{fd}")  # noqa: PTH116
+                    if (about.st_dev, about.st_ino) in files and (stat := read_stat(pid)):
+                        found.add(stat.id)
+    return found

@@ -1,14 +1,21 @@
 """What is known of where a run keeps its files, whoever found it out."""
 
+import glob
 import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
+from collectors.events import RunEvent
+from collectors.host.owners import Owner
+
 FileId = tuple[int, int]  # device and inode
+
+_MOST_MATCHES = 5000
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class LogFile:
 @dataclass(frozen=True)
 class Clues:
     logs: Sequence[LogFile] = ()  # the likeliest first
+    one_log: bool = False  # they are a pattern's matches, newest first, and only one is the run's
     named_dirs: Sequence[Path] = ()  # the owner said that its output goes here
     own_dirs: Sequence[Path] = ()  # a file that only this run writes is here
     search_dir: Path | None = None  # its checkpoints may be below, among other runs'
@@ -39,6 +47,19 @@ class Subject(Protocol):
 
     @property
     def started(self) -> float: ...
+
+    @property
+    def owns_since(self) -> float:
+        """A log last written before this is an earlier run's."""
+
+    @property
+    def owner(self) -> Owner: ...
+
+    @property
+    def group(self) -> str | None: ...
+
+    def describe(self, node: str, now: float) -> RunEvent:
+        """What is known without reading its files. This one does not block."""
 
     @property
     def in_job(self) -> bool:
@@ -55,3 +76,12 @@ def log_at(path: Path, name: Path | None = None) -> Iterator[LogFile]:
         about = os.stat(path)  # noqa: PTH116
         if stat.S_ISREG(about.st_mode):
             yield LogFile((about.st_dev, about.st_ino), path, name or path, about.st_mtime)
+
+
+def matching_logs(pattern: Path, since: float) -> list[LogFile]:
+    """The file of that very name, or else a glob's matches written since then, newest first."""
+    if exact := list(log_at(pattern)):
+        return exact
+    paths = islice(glob.iglob(str(pattern), recursive=True), _MOST_MATCHES)  # noqa: PTH207
+    logs = (log for path in paths for log in log_at(Path(path)) if log.written >= since)
+    return sorted(logs, key=lambda log: -log.written)

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from collectors.events import Event, RunEndedEvent, RunEvent
+from collectors.events import Event, OnSigterm, RunEndedEvent, RunEvent
 from collectors.host.files import printable
 from collectors.host.lanes import Lane
+from collectors.runs.clues import Subject
 from collectors.runs.local import LocalRun
 from collectors.runs.locate import ProcessSubject
 from collectors.runs.watcher import RunWatcher, Shared, View
@@ -28,7 +29,7 @@ _OUT_OF_REACH = View(
 
 @dataclass
 class Followed:
-    run: LocalRun
+    subject: Subject
     watcher: RunWatcher
     lane: Lane
     reading: asyncio.Task[None] | None = None
@@ -37,8 +38,12 @@ class Followed:
     complained: bool = False
 
     @property
+    def local(self) -> LocalRun | None:
+        return self.subject.run if isinstance(self.subject, ProcessSubject) else None
+
+    @property
     def view(self) -> View:
-        return self.watcher.view if self.run.owner.within_reach else _OUT_OF_REACH
+        return self.watcher.view if self.subject.owner.within_reach else _OUT_OF_REACH
 
 
 class FollowedRuns:
@@ -53,13 +58,13 @@ class FollowedRuns:
     def get(self, run_id: str) -> Followed | None:
         return self.live.get(run_id) or self._ended.get(run_id)
 
-    def update(self, runs: dict[str, LocalRun]) -> list[RunEvent]:
+    def update(self, runs: Mapping[str, Subject]) -> list[RunEvent]:
         """Take the latest census. Returns the descriptions that are due."""
         for key, run in runs.items():
             if key not in self.live:
                 watcher = RunWatcher(self._node, self._patterns)
                 self.live[key] = Followed(run, watcher, Lane(run.owner))
-            self.live[key].run = run
+            self.live[key].subject = run
         for key, followed in self.live.items():
             if key not in runs and not followed.ended:
                 followed.ended = True
@@ -69,7 +74,7 @@ class FollowedRuns:
     def start_reads(self) -> None:
         running = [each for each in self.live.values() if not each.ended]
         # Parts of one run share their files by design.
-        views = {each.run.group or each.run.id: each.view for each in running}.values()
+        views = {each.subject.group or each.subject.id: each.view for each in running}.values()
         logs = Counter(key for view in views for key in view.logs)
         folders = Counter(folder for view in views for folder in view.claims)
         self._shared = Shared(
@@ -82,18 +87,18 @@ class FollowedRuns:
 
     async def read(self, followed: Followed) -> None:
         def poll() -> list[Event]:
-            subject = ProcessSubject(followed.run)
+            subject = followed.subject
             return (
                 [] if followed.ended else followed.watcher.poll(subject, self._now(), self._shared)
             )
 
-        if not followed.run.owner.within_reach:
+        if not followed.subject.owner.within_reach:
             return
         try:
             events = await followed.lane.run(poll)
         except Exception:
             if not followed.complained:
-                log.exception("Could not read the files of run %s.", followed.run.id)
+                log.exception("Could not read the files of run %s.", followed.subject.id)
             followed.complained = True
         else:
             await self._send([*self._describe(followed), *events])
@@ -104,14 +109,12 @@ class FollowedRuns:
                 followed.reading.cancel()
 
     async def _finish(self, followed: Followed) -> None:
-        run, watcher = followed.run, followed.watcher
+        run, watcher = followed.subject, followed.watcher
         events: list[Event] = []
         if run.owner.within_reach:
             with suppress(Exception):  # whatever its files do, the run has ended
                 async with asyncio.timeout(_LAST_READ_S):
-                    events = await followed.lane.run(
-                        lambda: watcher.finish(ProcessSubject(run), self._now())
-                    )
+                    events = await followed.lane.run(lambda: watcher.finish(run, self._now()))
         await self._send(events or [RunEndedEvent(time=self._now(), node=self._node, run=run.id)])
         self._ended[run.id] = self.live.pop(run.id)
         if len(self._ended) > _KEPT_ENDED:
@@ -119,27 +122,26 @@ class FollowedRuns:
 
     def _describe(self, followed: Followed) -> list[RunEvent]:
         """The run's description, if it has changed or may have been lost."""
-        run, view, before = followed.run, followed.view, followed.described
-        event = RunEvent(
-            time=self._now(),
-            node=self._node,
-            run=run.id,
-            user=run.user,
-            name=run.name,
-            command=run.command,
-            started=run.started,
-            interactive=run.interactive,
-            pids=[process.pid for process in run.processes],
-            job=run.job and run.job.job,
-            group=run.group,
-            logs=list(view.logs.values()),
-            output_dirs=[printable(folder) for folder in view.output_dirs],
-            blind_spots=list(view.blind_spots),
-            on_sigterm=run.on_sigterm,
-            tuning=run.tuning,
-        )
+        subject, view, before = followed.subject, followed.view, followed.described
+        about = subject.describe(self._node, self._now())
+        seen = {
+            "logs": list(view.logs.values()),
+            "output_dirs": [printable(folder) for folder in view.output_dirs],
+            "blind_spots": [*about.blind_spots, *view.blind_spots],
+            "on_sigterm": _on_sigterm(about.on_sigterm, view.trainer),
+        }
+        event = about.model_copy(update=seen)
         recent = before and event.time - before.time < _RESEND_RUN_S
         if before and recent and event.model_copy(update={"time": before.time}) == before:
             return []
         followed.described = event
         return [] if followed.ended else [event]
+
+
+def _on_sigterm(by_its_signals: OnSigterm, trainer: str | None) -> OnSigterm:
+    """What catching SIGTERM means depends on the trainer."""
+    if by_its_signals == "unknown" and trainer == "huggingface":
+        return "saves"  # it catches the signal only for a just-in-time checkpoint
+    if by_its_signals == "unknown" and trainer == "lightning":
+        return "saves_nothing"
+    return by_its_signals

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from collectors.events import RunEvent
 from collectors.host.files import as_seen_by
+from collectors.host.owners import Owner
 from collectors.host.processes import is_open_for_writing, open_files, read_proc
 from collectors.runs import commands
-from collectors.runs.clues import Clues, LogFile, log_at
+from collectors.runs.clues import Clues, LogFile, log_at, matching_logs
 from collectors.runs.local import LocalRun
 from collectors.runs.streams import destinations, held_open
 from collectors.runs.walk import LOG_NAME, event_files, logs_in
@@ -32,6 +34,7 @@ class ProcessSubject:
     """A `Subject` that is known through /proc."""
 
     run: LocalRun
+    job_logs: Sequence[str] = ()  # what its scheduler says, for when srun pipes the output away
 
     @property
     def id(self) -> str:
@@ -40,6 +43,36 @@ class ProcessSubject:
     @property
     def started(self) -> float:
         return self.run.started
+
+    @property
+    def owns_since(self) -> float:
+        return self.run.started
+
+    @property
+    def owner(self) -> Owner:
+        return self.run.owner
+
+    @property
+    def group(self) -> str | None:
+        return self.run.group
+
+    def describe(self, node: str, now: float) -> RunEvent:
+        run = self.run
+        return RunEvent(
+            time=now,
+            node=node,
+            run=run.id,
+            user=run.user,
+            name=run.name,
+            command=run.command,
+            started=run.started,
+            interactive=run.interactive,
+            pids=[process.pid for process in run.processes],
+            job=run.job and run.job.job,
+            group=run.group,
+            on_sigterm=run.on_sigterm,
+            tuning=run.tuning,
+        )
 
     @property
     def in_job(self) -> bool:
@@ -55,15 +88,17 @@ class ProcessSubject:
         named = self._paths(run.variable("OUTPUT_DIR") or self._option(_OUTPUT_OPTIONS))
         working = self._paths(".")
         if chosen := self._paths(run.variable("LOG")):
-            return Clues(list(log_at(chosen[0])), named, search_dir=next(iter(working), None))
-        logs = [*self._streams(), *self._open_logs()]
+            matches = matching_logs(chosen[0], run.started)
+            return Clues(matches, True, named, search_dir=next(iter(working), None))
+        logs = list(self._streams()) or [x for p in self.job_logs for x in log_at(Path(p))]
+        logs += self._open_logs()
         for folder in known_dirs:
             logs += [x for x in logs_in(folder) if x.written > run.started][:_MOST_LOGS_IN_FOLDER]
         places = [*named, *self._paths(self._option(_LOG_DIR_OPTIONS)), *known_dirs, *working]
         events = [log for path in event_files(places) if self._wrote(path) for log in log_at(path)]
         # Lightning keeps its checkpoints beside its events.
         own = [x.name.parent for x in events if x.name.parent.name.startswith("version_")]
-        return Clues([*logs, *events], named, own, next(iter(working), None))
+        return Clues([*logs, *events], False, named, own, next(iter(working), None))
 
     def _option(self, names: frozenset[str]) -> str | None:
         return commands.option(self.run.main.argv, names)

@@ -56,6 +56,18 @@ class LogSet:
                     )
                     self._logs[file.id] = _Log(file, follower)
 
+    def choose(self, newest_first: Sequence[LogFile], started: float) -> None:
+        """Follow one of a pattern's matches, and move to a newer one once that has gone quiet."""
+        if not newest_first or newest_first[0].id in self._logs:
+            return
+        written = {file.id: file.written for file in newest_first}
+        for key, log in list(self._logs.items()):
+            if written.get(key, log.file.written) != log.file.written:
+                log.file = replace(log.file, written=written[key])
+                return
+            self._logs.pop(key).follower.close()
+        self.add(newest_first[:1], started)
+
     def attach(self, shared: Collection[FileId]) -> bool:
         """Take in what newly added logs already hold, and say whether there were any."""
         for key, log in self._logs.items():

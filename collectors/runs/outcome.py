@@ -23,4 +23,9 @@ def outcome_of(
     if stopped_early and not reading.finished:
         return "cancelled"
     saved_last_step = last and last.complete and last.step == last.total_steps
-    return "finished" if has_final_metrics or reading.finished or saved_last_step else "unknown"
+    done = has_final_metrics or reading.finished or took_last_step(reading) or saved_last_step
+    return "finished" if done else "unknown"
+
+
+def took_last_step(reading: Reading) -> bool:
+    return bool(reading.step and reading.step == reading.total_steps and not reading.within_epoch)

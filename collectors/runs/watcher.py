@@ -78,6 +78,7 @@ class RunWatcher:
         self._logs, self._folders = LogSet(patterns), OutputFolders()
         self._attached_at: float | None = None
         self._search_at = 0.0
+        self._active_at = time.monotonic()
         self._told_error: Fault | None = None
         self._error_stands = False
         self._told_free: int | None = None
@@ -93,11 +94,21 @@ class RunWatcher:
             self._search(subject)
         if self._logs.attach(shared.logs):
             events += self._log_events(historic)
-        return [*events, *self._file_events(subject, historic if attaching else fresh, shared)]
+        events += self._file_events(subject, historic if attaching else fresh, shared)
+        if any(not isinstance(event, DiskEvent) for event in events):
+            self._active_at = time.monotonic()
+        return events
+
+    @property
+    def quiet_s(self) -> float:
+        """Since any of its files last changed."""
+        return time.monotonic() - self._active_at
 
     def finish(self, subject: Subject, now: float) -> list[Event]:
         """The run's last words, and its end."""
         head = Head(time=now, node=self._node, run=subject.id, historic=False)
+        if not self.view.logs:  # it may have come and gone between two searches
+            self._search(subject)
         self._logs.poll(final=True)
         events = [*self._log_events(head), *self._file_events(subject, head, Shared())]
         self._last_lines = self._logs.tail(_TAIL_LINES)
@@ -113,7 +124,7 @@ class RunWatcher:
         self._attached_at = self._attached_at or now
         self._search_at = now + min(_LONGEST_SEARCH_GAP_S, (now - self._attached_at) / 10)
         clues = subject.clues(self._folders.known)
-        self._logs.add(clues.logs, subject.started)
+        (self._logs.choose if clues.one_log else self._logs.add)(clues.logs, subject.owns_since)
         self._folders.note(clues)
 
     def _log_events(self, head: Head) -> Iterator[Event]:

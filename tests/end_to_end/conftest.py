@@ -5,6 +5,8 @@ import psutil
 import pytest
 
 from tests.standins.nvml import Gpu, Process
+from tests.support.clusters import grid_engine, slurm  # noqa: F401
+from tests.support.lab import Lab
 from tests.support.processes import until
 from tests.support.serve import STANDINS, Served
 
@@ -56,3 +58,10 @@ class Machine:
 @pytest.fixture
 def machine(children, nvml, tmp_path):
     return Machine(children, nvml, tmp_path)
+
+
+@pytest.fixture
+def site(children, tmp_path):
+    return lambda cluster, *args, **options: Lab(cluster, children, tmp_path).start(
+        *args, **options
+    )

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.standins.nvml import Gpu
-from tests.support.processes import needs_module, until
+from tests.support.processes import until
 from tests.support.serve import BIN, STANDINS, gpuward, slack_settings
 
 

@@ -174,13 +174,15 @@ def test_without_power_readings_a_rank_that_dropped_out_is_still_seen(line):
     assert line.alerts == ["stall fired"]
 
 
-def test_unknown_load_is_not_idle(line):
+def test_unknown_load_is_not_idle_so_only_a_long_silence_counts(line):
     run = line.start()
     line.season(run)
     run.hang()
     line.readings = {"util": None}
-    line.play(30)
+    line.play(29)
     assert line.alerts == []
+    line.play(2)
+    assert line.alerts == ["stall fired"]
 
 
 @pytest.mark.parametrize(

@@ -82,8 +82,7 @@ async def test_a_remote_run_is_seen_saved_and_cancelled(site):
 
 @pytest.mark.heavy
 async def test_a_killed_collector_gives_one_node_down_and_no_stall(site):
-    # As with the defaults, a node is down only after longer than the bot waits for a late poll.
-    bot = await site.serve({"rules.node_down.after": 6, "rules.stall.after": 4})
+    bot = await site.serve({"rules.node_down.after": 3, "rules.stall.after": 2.5})
     collector = site.collect()
     await site.train()
     collector.kill()

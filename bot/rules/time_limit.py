@@ -1,0 +1,52 @@
+"""`time_limit`: the job's limit is near, and would throw away substantial work."""
+
+from itertools import pairwise
+from statistics import median
+
+from bot.clock import time_of_day
+from bot.rules.base import CLEAR, UNKNOWN, Finding, Moment, RunRule, Verdict
+from bot.state import phrases
+from bot.state.run import Run
+from collectors.settings import Duration, PositiveDuration
+from collectors.units import format_duration
+
+
+class TimeLimit(RunRule):
+    before: PositiveDuration = 1800
+    unsaved_over: Duration = 900
+
+    def judge(self, run: Run, at: Moment) -> Finding:
+        if run.job is None or run.interactive or run.model_server:
+            return CLEAR
+        if (job := at.cluster.job_of(run)) is None:
+            return UNKNOWN
+        if job.ends_by is None or job.ends_by - at.now > self.before:
+            return Finding(Verdict.CLEAR, "Its time limit has been extended.")
+        left_s, eta_s = job.ends_by - at.now, run.training.eta_s
+        lost_s = job.ends_by - _last_save_before(job.ends_by, run, at.now)
+        if lost_s < self.unsaved_over and not at.firing:
+            return CLEAR
+        if (save := run.training.last_save) and job.ends_by - save.at < self.unsaved_over:
+            return Finding(Verdict.CLEAR, "It has saved.")
+        # Unless it is known to be short of its end, or to save, it may be neither losing nor late.
+        if (eta_s is None and save is None) or (eta_s is not None and eta_s < left_s):
+            return UNKNOWN
+        evidence = (
+            f"Job {job.id} will be stopped at {time_of_day(job.ends_by)}, which would throw away "
+            f"about {format_duration(lost_s)} of work.",
+            "Save and cancel it, or have the limit raised.",
+        )
+        headline = (
+            f"{phrases.whose(run)} on {phrases.hosts(run)} reaches its time limit "
+            f"in {format_duration(left_s)}"
+        )
+        return Finding(Verdict.BREACHED, headline, evidence)
+
+
+def _last_save_before(limit: float, run: Run, now: float) -> float:
+    """By the rhythm of its saves so far."""
+    times = [run.started, *(s.at for s in run.training.saves if s.complete and s.at > run.started)]
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    if not gaps or (gap_s := median(gaps)) <= 0 or now - times[-1] > 2 * gap_s:
+        return times[-1]
+    return times[-1] + (limit - times[-1]) // gap_s * gap_s

@@ -1,0 +1,103 @@
+"""This collector's dealings with the scheduler.
+
+One collector in a cluster polls it. The others ask once about each new job, so that the load on
+the controller does not grow with nodes times polls.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from collectors.config import CollectorSettings
+from collectors.events import Health, Job, JobsEvent
+from collectors.schedulers.base import Queue, RunCommand, Scheduler, SchedulerError
+from collectors.schedulers.find import find_scheduler
+
+log = logging.getLogger(__name__)
+
+_KEPT_JOBS = 500
+_ASK_AGAIN_S = 300.0
+
+
+class JobWatch:
+    def __init__(
+        self,
+        settings: CollectorSettings,
+        run: RunCommand,
+        now: Callable[[], float],
+        only_job: str | None = None,
+    ) -> None:
+        self.health: Health | None = None
+        self.queue: Queue | None = None  # the latest answer, however old
+        self.has_none = False  # there is no scheduler here
+        self._settings, self._run, self._now, self._only_job = settings, run, now, only_job
+        self._scheduler: Scheduler | None = None
+        self._finding = asyncio.Lock()
+        self._asked: dict[tuple[str, float], tuple[float, asyncio.Task[Job | None]]] = {}
+
+    async def scheduler(self) -> Scheduler:
+        """Raises `SchedulerError` if there is none."""
+        async with self._finding:
+            if self._scheduler is None and not self.has_none:
+                kind, resource = self._settings.scheduler, self._settings.gpu_resource
+                self._scheduler = await find_scheduler(kind, self._run, resource)
+                self.has_none = self._scheduler is None
+        if self._scheduler is None:
+            raise SchedulerError("no scheduler was found")
+        return self._scheduler
+
+    async def poll(self) -> list[JobsEvent]:
+        asked_at = self._now()  # the answer is at least this new
+        try:
+            queue = await self._ask_for_queue(await self.scheduler())
+        except SchedulerError as error:
+            if not self.has_none:
+                self._note(Health(state="blind", detail=str(error)))
+            return []
+        self.queue = queue
+        self._note(Health(state="ok"))
+        event = JobsEvent(
+            time=asked_at,
+            node=self._settings.node,
+            jobs=queue.jobs,
+            nodes=queue.nodes,
+            only_mine=queue.only_mine,
+        )
+        return [event]
+
+    async def _ask_for_queue(self, scheduler: Scheduler) -> Queue:
+        if self._only_job is None:
+            return await scheduler.queue()
+        job = await scheduler.job(self._only_job)
+        if job is None and self.queue and self.queue.jobs:
+            job = self.queue.jobs[0]
+            job = job if job.is_over else job.model_copy(update={"state": "ended"})
+        return Queue([job] if job else [], {}, only_mine=True)
+
+    def logs_of(self, job_id: str, started: float) -> list[str]:
+        """Where a local run's job writes, as far as is known yet. It never waits."""
+        if self.queue is not None:
+            known = (job for job in self.queue.jobs if job_id in (job.id, *job.aliases))
+            return next((job.logs for job in known), [])
+        asked_at, asking = self._asked.get((job_id, started), (0.0, None))
+        job = asking.result() if asking and asking.done() and not asking.cancelled() else None
+        if asking is None or (asking.done() and not job and self._now() - asked_at > _ASK_AGAIN_S):
+            self._asked[job_id, started] = (self._now(), asyncio.create_task(self._ask(job_id)))
+            if len(self._asked) > _KEPT_JOBS:
+                del self._asked[next(iter(self._asked))]
+        return job.logs if job else []
+
+    async def _ask(self, job_id: str) -> Job | None:
+        with suppress(SchedulerError):
+            return await (await self.scheduler()).job(job_id)
+        return None
+
+    def _note(self, health: Health) -> None:
+        before, self.health = self.health, health
+        if health.state != "ok" and (before is None or before.state == "ok"):
+            log.warning(
+                "The scheduler does not answer (%s). Its jobs count as unknown.", health.detail
+            )
+        elif health.state == "ok" and before and before.state != "ok":
+            log.info("The scheduler is answering again.")

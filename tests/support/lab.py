@@ -1,0 +1,79 @@
+"""A bot on a head node, and a collector with stand-in GPUs on each of a real cluster's nodes."""
+
+import shutil
+import socket
+
+import psutil
+
+from tests.standins.nvml import Gpu, NvmlStandIn, Process
+from tests.support.processes import until
+from tests.support.serve import BIN, STANDINS, Served, write_config
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+class Lab:
+    def __init__(self, cluster, children, folder):
+        self.cluster, self._children, self._folder = cluster, children, folder
+        self.toy = f"/usr/bin/python3 {shutil.copy(STANDINS / 'toy_train.py', cluster.folder)}"
+        self._drivers = {}
+
+    async def start(self, settings=None, *, collectors=True):
+        address = free_address()
+        head = {"collector.node": "head", "server.listen": address, "server.token": "secret"}
+        settings = head | (settings or {})
+        self.bot = await Served(self._children, self._folder, settings, self.cluster.env).start()
+        for node in self.cluster.nodes if collectors else ():
+            folder = self._folder / node
+            driver = self._drivers[node] = NvmlStandIn(folder)
+            self.place(node)
+            own = {"node": node, "bot_url": f"http://{address}", "token": "secret"}
+            own |= {"interval": 0.25, "state_dir": folder}
+            config = write_config(folder / "c.toml", {f"collector.{k}": v for k, v in own.items()})
+            self._children.start(
+                [BIN / "gpuward-collector", "--config", config],
+                log=folder / "collector.log",
+                env=self.cluster.env | driver.env,
+            )
+        return self
+
+    def place(self, node, *gpus):
+        """Each further argument is one GPU's pids."""
+        busy = [Gpu(util=97, power_w=600, processes=[*map(Process, pids)]) for pids in gpus]
+        self._drivers[node].set([*busy, *[Gpu()] * (4 - len(busy))])
+
+    async def ranks_of(self, job, count=1):
+        """The trainer processes of one of this cluster's jobs."""
+
+        def is_rank(process):
+            try:
+                variables, argv = process.environ(), process.cmdline()
+                array = "{}_{}".format(*map(variables.get, _ARRAY_VARIABLES))
+                return (
+                    process.cwd().startswith(str(self.cluster.folder))
+                    and job in (variables.get("SLURM_JOB_ID"), variables.get("JOB_ID"), array)
+                    and "python" in argv[0]
+                    and any(word.endswith("_train.py") for word in argv[1:3])
+                    and process.parent().cmdline() != argv
+                )
+            except (psutil.Error, IndexError):
+                return False
+
+        def probe():
+            found = list(filter(is_rank, psutil.process_iter()))
+            return found if len(found) == count else None
+
+        return await until(probe, 60)
+
+    async def place_job(self, job, ranks=1):
+        found = await self.ranks_of(job, ranks)
+        for node in self.cluster.nodes:
+            here = [p for p in found if p.environ().get("SLURMD_NODENAME", node) == node]
+            self.place(node, *([each.pid] for each in here))
+        return found
+
+
+_ARRAY_VARIABLES = ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
