@@ -60,6 +60,8 @@ class ServerSettings(Section):
     admin_token: Secret = None
     tls_cert: UserPath | None = None
     tls_key: UserPath | None = None
+    heartbeat_url: Annotated[Secret, _shaped(r"https?://\S+", "an http or https address")] = None
+    heartbeat_interval: PositiveDuration = 60
 
     @property
     def socket_path(self) -> Path:

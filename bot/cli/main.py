@@ -196,6 +196,18 @@ def manifest(
 
 
 @app.command()
+def doctor(
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+    send_test: Annotated[bool, typer.Option("--send-test", help="Post a test alert.")] = False,
+) -> None:
+    """Check the set-up, and say how to mend what is wrong."""
+    from bot.cli import doctoring
+
+    doctoring.doctor(config, send_test=send_test, as_json=as_json)
+
+
+@app.command()
 def hook(config: ConfigFile = None) -> None:
     """Print a small module that lets a home-made training loop save on SIGTERM."""
     from bot.hook import source

@@ -10,7 +10,9 @@ from bot.config import SlackSettings
 _POSTING_SCOPES = (
     "chat:write",
     # To find a post whose answer was lost, instead of repeating it.
-    *("channels:history", "groups:history"),
+    *("channels:history", "groups:history", "im:history"),
+    # For charts, direct messages, and `gpuward doctor`'s check of the channel.
+    *("files:write", "im:write", "channels:read", "groups:read"),
     # To resolve emails in `slack.users`.
     *("users:read", "users:read.email"),
 )

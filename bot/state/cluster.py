@@ -150,6 +150,8 @@ class Cluster:
         fold_sample(node, event.gpus, run_of)
         for run in self.runs_on(node):
             self._note_use(node, run, event.time)
+            if run.gpus and run.ended_at is None and run.live_parts[0].node == node.name:
+                run.note_history(event.time)
 
     def _note_use(self, node: Node, run: Run, time: float) -> None:
         held = [(gpu, each) for gpu in node.gpus for each in gpu.workers if each.run == run.id]
@@ -183,6 +185,8 @@ class Cluster:
                 node.driver_changed_s = node.watched_s
             node.driver, node.driver_detail = health.state, health.detail
         for run in self.runs_on(node):
+            if not run.gpus or run.parts[0].from_afar:
+                run.note_history(event.time)
             for part in run.live_parts:
                 if part.node == node.name:
                     part.unreadable = part.id in event.unreadable

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from bot.state.history import History
 from bot.state.load import GpuUse
 from bot.state.rhythm import Rhythm
 from bot.state.training import Training
@@ -65,6 +66,7 @@ class Run:
     gpus: dict[str, GpuUse] = field(default_factory=dict)  # by node and UUID
     rhythm: Rhythm = field(default_factory=Rhythm)
     training: Training = field(default_factory=Training)
+    history: History = field(default_factory=History)
     idle_s: float = 0.0  # for which it has held GPUs and not used them, suspended or not
     free_bytes: int | None = None  # where it saves
     last_error: Failure | None = None
@@ -124,6 +126,18 @@ class Run:
         """A rank that spins in a collective burns a core too, so only those on idle GPUs count."""
         idle = (use for use in self.gpus.values() if use.load == "idle")
         return any((r.cpu_cores or 0) >= _BUSY_CORES for use in idle for r in self.ranks_on(use))
+
+    def note_history(self, time: float) -> None:
+        known = [use for use in self.gpus.values() if use.load]
+        utils = [use.util for use in known if use.util is not None]
+        powers = [use.power_w for use in known if use.power_w is not None]
+        self.history.note(
+            time,
+            step=self.training.step,
+            loss=self.training.loss,
+            util=sum(utils) / len(utils) if utils else None,
+            power_w=sum(powers) / len(powers) if powers else None,
+        )
 
     def ranks_on(self, use: GpuUse) -> list[Rank]:
         here = (rank for part in self.parts if part.node == use.node for rank in part.ranks)
