@@ -38,6 +38,11 @@ class Bus:
         self._store_failed = False
         self._asking: set[asyncio.Task[None]] = set()
 
+    @property
+    def store_failed(self) -> bool:
+        """Whether the state folder has refused a write, and has not worked since."""
+        return self._store_failed
+
     async def publish(self, event: Event) -> None:
         """Waits while the queue is full."""
         await self._queue.put(event)
@@ -130,6 +135,8 @@ class Bus:
             self._store.snapshot(self.engine.cluster, self.clock())
         except Exception as error:
             self._note_store_failure(error)
+        else:
+            self._store_failed = bool(self._unstored)
 
     def _note_store_failure(self, error: Exception) -> None:
         if not self._store_failed:

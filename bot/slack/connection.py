@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 
 import aiohttp
 
@@ -37,7 +38,12 @@ async def check_tokens(settings: SlackSettings, api: SlackApi) -> None:
                 ) from None
 
 
-async def stay_connected(app: SocketApp, api: SlackApi, app_token: str) -> None:
+async def stay_connected(
+    app: SocketApp,
+    api: SlackApi,
+    app_token: str,
+    note_connected: Callable[[bool], None] = lambda _: None,
+) -> None:
     """Every attempt asks for a new address: each works once, and not for long."""
     socket: Socket | None = None
     delay_s, complaint = 0.0, None
@@ -59,7 +65,9 @@ async def stay_connected(app: SocketApp, api: SlackApi, app_token: str) -> None:
                 if not old:
                     log.info("Connected to Slack.")
                 complaint, opened_at = None, time.monotonic()
+                note_connected(True)
                 await socket.until_spent()
+                note_connected(False)
                 # One that Slack drops at once, as with Socket Mode turned off, is a failure.
                 if time.monotonic() - opened_at >= _STEADY_S:
                     delay_s = 0.0

@@ -2,11 +2,15 @@
 
 import json
 import sqlite3
+from contextlib import closing
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from bot.cards import Notice
+from bot.store.database import StateError
+from bot.store.schema import MIGRATIONS
 
 _NOTICE = TypeAdapter(Notice)
 
@@ -33,6 +37,21 @@ class Message:
 def _encode(notice: Notice) -> str:
     """A file name that is not UTF-8 holds lone surrogates, which must not fail the transaction."""
     return json.dumps(asdict(notice), ensure_ascii=False).encode(errors="replace").decode()
+
+
+def remembered_channels(database: Path) -> dict[str, str]:
+    """Ids by name, read without disturbing a running bot. Raises `StateError`."""
+    try:
+        with closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro", uri=True)) as db:
+            if db.execute("PRAGMA user_version").fetchone()[0] > len(MIGRATIONS):
+                raise StateError(f"{database} was written by a later gpuward. Upgrade gpuward.")
+            return dict(db.execute("SELECT name, id FROM channels"))
+    except sqlite3.OperationalError:  # missing, new or busy
+        return {}
+    except sqlite3.Error as error:
+        raise StateError(
+            f"Cannot use {database}: {error}. Move it aside to start afresh."
+        ) from None
 
 
 class Messages:
