@@ -68,6 +68,7 @@ Several ranks, as with `torchrun --nproc-per-node=2 train.py`:
             print(f"step {step}/100000", flush=True)
             if hook.should_stop(step):  # every rank calls it, at the same steps
                 break
+    del model  # if it outlives the process group, gloo can deadlock as it is freed
     dist.destroy_process_group()
 
 `hook.save(step)` makes an ordinary checkpoint in the same way. `hook.stopped` tells afterwards

@@ -81,6 +81,7 @@ def train(**group):
             say(f"weights at {step}: {model.module.weight.tolist()}")
         while options.stay_until and not Path(options.stay_until).exists():
             time.sleep(0.02)
+    model = None  # if it outlives the process group, gloo can deadlock as it is freed
     dist.destroy_process_group()
 
 
