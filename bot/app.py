@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, closing, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ from bot.commands.router import Commands
 from bot.config import Config
 from bot.delivery.outbox import Chat, Nowhere, Outbox
 from bot.engine import Change, Engine
+from bot.health import Health
+from bot.http.heartbeat import beat, heartbeat_address
+from bot.http.monitoring import monitoring_routes
 from bot.http.server import listening
-from bot.slack.api import SlackApi
+from bot.slack.api import SlackApi, proxy_for
 from bot.slack.connection import check_tokens, stay_connected
 from bot.slack.directory import Directory
 from bot.slack.listeners import Listeners
@@ -50,6 +54,7 @@ class Options:
     record: Path | None = None
     observer: Callable[[Change], None] | None = None
     takes_commands: bool = True
+    heartbeat: bool = False  # a demo or a watch must not vouch for the real bot
 
 
 @dataclass(frozen=True)
@@ -70,17 +75,22 @@ async def running(config: Config, options: Options | None = None) -> AsyncIterat
         bus = Bus(Engine(config, clock(), store.load()), store, clock, recorder)
         bus.observer = options.observer
         commands = Commands(bus)
-        loops: list[Loop] = [bus.run]
+        health = Health(config, bus, store.messages)
+        loops: list[Loop] = [bus.run, health.run]
+        if options.heartbeat and (url := heartbeat_address(config.server)):
+            proxy = proxy_for(str(url.origin()))
+            loops.append(partial(beat, url, config.server.heartbeat_interval, health, proxy))
         chat = await _chat(
-            config, store, commands if options.takes_commands else None, stack, loops
+            config, store, commands if options.takes_commands else None, health, stack, loops
         )
         outbox = Outbox(store.messages, chat, bus.has_notices)
         loops.append(outbox.run)
-        agent = _collector(config, bus, options) if config.collector.enabled else None
+        agent = _collector(config, bus, health, options) if config.collector.enabled else None
         loops += [agent.run] if agent else []
         if config.ssh.hosts:
             loops.append(await _ssh_watch(config, bus, stack))
-        doors = listening(config.server, bus, commands, operator())
+        monitoring = monitoring_routes(bus.engine, health)
+        doors = listening(config.server, bus, commands, operator(), monitoring)
         with first_error():
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(loop()) for loop in loops]
@@ -96,7 +106,7 @@ async def running(config: Config, options: Options | None = None) -> AsyncIterat
 
 
 async def serve(config: Config, record: Path | None, stop: asyncio.Event) -> None:
-    async with running(config, Options(record=record)):
+    async with running(config, Options(record=record, heartbeat=True)):
         watching = f"Watching {config.collector.node}." if config.collector.enabled else "Started."
         if not config.slack.bot_token:
             log.info("%s With no Slack tokens, alerts print here. Type /gpus or /cancel.", watching)
@@ -107,13 +117,14 @@ async def serve(config: Config, record: Path | None, stop: asyncio.Event) -> Non
         await stop.wait()
 
 
-def _collector(config: Config, bus: Bus, options: Options) -> Agent:
+def _collector(config: Config, bus: Bus, health: Health, options: Options) -> Agent:
     polls = config.collector.poll_scheduler is not False
     settings = config.collector.model_copy(update={"poll_scheduler": polls})
     gpus = options.gpus or NvmlSource(
         watch_xids=settings.watch_xids, timeout_s=settings.driver_timeout
     )
-    scope = options.scope or WholeNode(settings, has_collector=bus.collectors.__contains__)
+    gpus = health.watched(gpus)
+    scope = options.scope or WholeNode(settings, bus.clock(), has_collector=bus.collectors.__contains__)
     agent = Agent(
         settings, config.server.state_dir, gpus, bus.publish, bus.clock, scope=scope, ssh=config.ssh
     )
@@ -138,6 +149,7 @@ async def _chat(
     config: Config,
     store: Store,
     commands: Commands | None,
+    health: Health,
     stack: AsyncExitStack,
     loops: list[Loop],
 ) -> Chat:
@@ -155,5 +167,7 @@ async def _chat(
     directory = Directory(settings, api)
     if commands and (app_token := settings.app_token):
         app = Listeners(settings, api, directory, commands).app
-        loops.append(lambda: stay_connected(app, api, app_token.get_secret_value()))
+        health.note_socket(False)
+        token = app_token.get_secret_value()
+        loops.append(partial(stay_connected, app, api, token, health.note_socket))
     return SlackSender(settings, api, directory, store.messages)

@@ -22,6 +22,10 @@ class BotError(Exception):
     """The bot could not be reached, or said no."""
 
 
+class NoBotError(BotError):
+    """Nothing is listening."""
+
+
 class BotClient:
     def __init__(self, session: aiohttp.ClientSession, root: str, where: str) -> None:
         self._session, self._root, self._where = session, root, where
@@ -44,6 +48,10 @@ class BotClient:
     async def run(self, name: str) -> Any:
         return await self._call("GET", f"/v1/runs/{quote(name, safe='')}")
 
+    async def problems(self, wait_s: float) -> dict[str, str]:
+        """Why it is unhealthy, by check."""
+        return dict((await self._call("GET", "/healthz", wait_s=wait_s)).get("problems", {}))
+
     async def _call(
         self, method: str, path: str, body: object = None, wait_s: float | None = _TIMEOUT_S
     ) -> Any:
@@ -61,13 +69,13 @@ class BotClient:
             raise BotError(
                 f"The bot at {self._where} did not answer. A cancel that had begun carries on."
             ) from None
-        if response.status != 200:
+        if response.status != 200 and "error" in answer:
             raise BotError(answer["error"])
         return answer
 
 
-def _no_bot(where: object) -> BotError:
-    return BotError(
+def _no_bot(where: object) -> NoBotError:
+    return NoBotError(
         f"No gpuward is running at {where}. "
         "Start `gpuward serve`, or pass the --config that it uses."
     )

@@ -23,8 +23,6 @@ from collectors.link import frames
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_STUCK_S = 30.0
-
 
 @dataclass(frozen=True)
 class Door:
@@ -87,10 +85,6 @@ def make_app(bus: Bus, commands: Commands, door: Door) -> web.Application:
     async def outcome(request: web.Request) -> web.Response:
         return _reply(await commands.outcome(request.match_info["id"]))
 
-    async def health(_: web.Request) -> web.Response:
-        ticking = bus.clock() - bus.engine.now < _STUCK_S
-        return web.json_response({"ok": ticking}, status=200 if ticking else 503)
-
     for_admins: list[tuple[str, str, Handler]] = [
         ("GET", "/v1/gpus", listing(listings.list_gpus)),
         ("GET", "/v1/runs", listing(listings.list_runs)),
@@ -107,7 +101,6 @@ def make_app(bus: Bus, commands: Commands, door: Door) -> web.Application:
     app.router.add_post("/v1/events", guarded(publish, door.token, "server.token"))
     if door.token is not None:  # a collector always needs one
         app.router.add_get(frames.PATH, guarded(Collectors(bus).handle, door.token, "server.token"))
-    app.router.add_get("/healthz", health)
     return app
 
 

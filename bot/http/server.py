@@ -4,7 +4,7 @@ import logging
 import resource
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -28,13 +28,18 @@ _WAITING_CONNECTIONS = 1024  # after a restart, every node calls within seconds
 
 @asynccontextmanager
 async def listening(
-    server: ServerSettings, bus: Bus, commands: Commands, operator: Caller
+    server: ServerSettings,
+    bus: Bus,
+    commands: Commands,
+    operator: Caller,
+    open_routes: Sequence[web.RouteDef] = (),
 ) -> AsyncIterator[None]:
     def token(given: SecretStr | None, name: str) -> str:
         return given.get_secret_value() if given else stored_token(server.state_dir, name)
 
     async with AsyncExitStack() as stack:
         private = make_app(bus, commands, Door(operator))
+        private.add_routes(open_routes)
         await stack.enter_async_context(on_socket(private, server.socket_path))
         if server.listen:
             remote = Caller("an admin at a remote terminal", admin=True)
@@ -43,6 +48,7 @@ async def listening(
             if door.token == door.admin_token:
                 log.warning("server.token is also the admin token: any node can cancel any run.")
             app = make_app(bus, commands, door)
+            app.add_routes(open_routes)
             await stack.enter_async_context(on_port(app, server.listen, serving_context(server)))
         yield
 

@@ -1,0 +1,1 @@
+"""Checking a set-up, without changing it or disturbing a bot that is running."""
