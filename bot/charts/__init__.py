@@ -1,0 +1,1 @@
+"""Pictures of a run: a snapshot taken on the loop, and drawn in another process."""
