@@ -32,7 +32,7 @@ class Bus:
         self.collectors: dict[str, Ask] = {}  # by node
         self.observer: Callable[[Change], None] | None = None
         self.has_notices = asyncio.Event()
-        self._store, self._recorder = store, recorder
+        self.store, self._recorder = store, recorder
         self._queue: asyncio.Queue[Event] = asyncio.Queue(_QUEUE_LENGTH)
         self._unstored: list[Change] = []
         self._store_failed = False
@@ -103,7 +103,7 @@ class Bus:
         if not self._unstored:
             return
         try:
-            self._store.commit(self._unstored, self.engine.cluster, self.clock())
+            self.store.commit(self._unstored, self.engine.cluster, self.clock())
         except Exception as error:
             self._note_store_failure(error)
             return
@@ -132,7 +132,7 @@ class Bus:
 
     def _snapshot(self) -> None:
         try:
-            self._store.snapshot(self.engine.cluster, self.clock())
+            self.store.snapshot(self.engine.cluster, self.clock())
         except Exception as error:
             self._note_store_failure(error)
         else:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
@@ -88,9 +88,20 @@ class SlackSettings(Section):
         return self
 
 
+PolicyRule = Literal[
+    "stall", "slow", "failed", "nan_loss", "speed_gate", "idle", "disk_low", "time_limit"
+]
+
+
 class CancelSettings(Section):
     save_timeout: PositiveDuration = 600
-    exit_grace: Duration = 20
+    auto: Items[PolicyRule] = ()
+    grace: Duration = 600
+    dry_run: bool = False
+
+
+class AlertSettings(Section):
+    shadow: bool = False
 
 
 class Config(Settings):
@@ -100,6 +111,7 @@ class Config(Settings):
     ssh: SshSettings = SshSettings()
     runs: Site = Site()
     rules: Rules = Rules()
+    alerts: AlertSettings = AlertSettings()
     cancel: CancelSettings = CancelSettings()
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from bot.alerts.alert import Alert, AlertChange, Subject, node_key, run_key
-from bot.alerts.endings import ending, ending_notice
+from bot.alerts.endings import ending, ending_notice, last_word
 from bot.alerts.lifecycle import Lifecycle
 from bot.cancel.desk import CancelDesk
-from bot.cancel.record import Cancel, Dispatch
+from bot.cancel.policy import Policies
+from bot.cancel.record import AuditEntry, Cancel, Dispatch
 from bot.cards import Notice
 from bot.config import Config
 from bot.rules.base import UNKNOWN, Finding, Moment, NodeRule, RunRule, ShareRule, Verdict
@@ -21,7 +22,7 @@ from collectors.units import MINUTE
 
 log = logging.getLogger(__name__)
 
-Change = AlertChange | Notice | Cancel | Dispatch
+Change = AlertChange | Notice | Cancel | Dispatch | AuditEntry
 Judged = TypeVar("Judged")
 
 
@@ -44,7 +45,12 @@ class Engine:
         )
         self.cluster.restore(memory.nodes, memory.runs, now)
         self.alerts = Lifecycle(memory.alerts)
-        self.cancels = CancelDesk(config.cancel, self.cluster, memory.cancels)
+        self.cancels = CancelDesk(config.cancel, self.cluster, memory.cancels, now)
+        self.shadow = config.alerts.shadow
+        policies = config.cancel.model_copy(
+            update={"dry_run": config.cancel.dry_run or self.shadow}
+        )
+        self._policies = Policies(policies, self.cluster, self.cancels)
         self._run_rules = {n: r for n, r in rules if isinstance(r, RunRule) and r.enabled}
         self._node_rules = {n: r for n, r in rules if isinstance(r, NodeRule) and r.enabled}
         self._share_rules = {n: r for n, r in rules if isinstance(r, ShareRule) and r.enabled}
@@ -126,13 +132,23 @@ class Engine:
             hushed = rule.about_training and (
                 run.quiet or run.outsider or self.cancels.is_stopping(run)
             )
-            if hushed or (run.ended_at is not None and not rule.judges_endings):
+            if (
+                hushed
+                or name in run.settled
+                or (run.ended_at is not None and not rule.judges_endings)
+            ):
                 continue
             if finding := self._find(name, rule.judge, run, subject.key):
                 watched_s = run.rhythm.watched_s
                 yield from self.alerts.note(
                     name, rule, subject, finding, run=run, watched_s=watched_s, now=self.now
                 )
+                if finding.final:
+                    run.settled.append(name)
+                    yield last_word(run, name, finding)
+                if rule.about_training:
+                    firing = name in self.alerts.firing_on(subject.key)
+                    yield from self._policies.note(run, name, finding, self.now, firing=firing)
 
     def _find(
         self, name: str, judge: Callable[[Judged, Moment], Finding], judged: Judged, key: str
@@ -147,7 +163,7 @@ class Engine:
             if name not in self._broken_rules:
                 self._broken_rules.add(name)
                 log.exception("The %s rule failed on %s. The other rules carry on.", name, key)
-        return finding if alert or finding.verdict is Verdict.BREACHED else None
+        return finding if alert or finding.final or finding.verdict is Verdict.BREACHED else None
 
     def _close_ended_runs(self) -> Iterator[Change]:
         for run in self.cluster.take_ended(self.now):

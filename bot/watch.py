@@ -31,7 +31,7 @@ _ENDINGS = {"unknown": "ended, with no sign that it finished", "cancelled": "was
 async def watch(
     given: Config, job: str | None, hints: Hints, write: Say, stop: asyncio.Event
 ) -> bool:
-    """Returns whether the run finished."""
+    """Returns whether the run finished, or passed its speed gate."""
 
     def say(text: str) -> None:
         write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}")
@@ -48,7 +48,10 @@ async def watch(
             status_at = time.monotonic() + min(1, interval_s)
             while not stop.is_set():
                 run = _watched(bot, job)
-                if run and run.concluded and not _is_requeued(bot, job):
+                if run and "speed_gate" in run.settled and hints.tuning.keep_under_s:
+                    return True
+                cancelling = run and bot.bus.engine.cancels.active_on(run.id)
+                if run and run.concluded and not cancelling and not _is_requeued(bot, job):
                     say(_status(bot.bus.engine, run))
                     say(f"{run.title} {_ENDINGS.get(run.outcome or 'unknown', run.outcome)}.")
                     return run.outcome == "finished"
@@ -75,6 +78,8 @@ def _settings(given: Config, folder: Path, job: str | None) -> Config:
             "server": ServerSettings(state_dir=folder),
             "collector": given.collector.model_copy(update=polling),
             "ssh": SshSettings(options=given.ssh.options, timeout=given.ssh.timeout),
+            # Only what its owner orders here, and at once: there is no button to press.
+            "cancel": given.cancel.model_copy(update={"auto": (), "grace": 0}),
             "rules": given.rules.model_copy(update=quiet),
         }
     )
@@ -117,5 +122,6 @@ def _status(engine: Engine, run: Run) -> str:
         training.epoch_s and f"{training.epoch_s:.1f} s/epoch",
         training.eta_s and f"ETA {format_duration(training.eta_s)}",
         not run.parts[0].logs and "waiting for its log",
+        run.log_in_doubt and "the log could be another job's, so no speed gate acts: name one file",
     ]
     return harmless(" | ".join([run.name, *(str(field) for field in fields if field)]))

@@ -44,7 +44,7 @@ class Agent:
         self._settings, self._gpus, self._now = settings, gpus, now
         self._publish, self._publishing = publish, asyncio.Lock()
         self._stream, self._sequence = uuid.uuid4().hex, count()
-        self._scope = scope or WholeNode(settings)
+        self._scope = scope or WholeNode(settings, now())
         self._ssh, host = Ssh(ssh or SshSettings()), settings.scheduler_host
         commands = self._ssh.command_on(host) if host else local_command
         commands = with_site(commands, settings.scheduler_path, settings.scheduler_env)
@@ -55,7 +55,7 @@ class Agent:
         self._sight = Sight()
         self._driver: Health | None = None
         self._sampled_at = now()
-        self.answer = Answerer(settings, state_dir, self._runs, self._sight, now).answer
+        self.answer = Answerer(settings, state_dir, self._runs, self.jobs, self._sight, now).answer
 
     async def run(self) -> None:
         async with self._ssh if self._settings.scheduler_host else nullcontext():

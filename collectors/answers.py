@@ -10,7 +10,18 @@ from pathlib import Path
 from collectors.config import CollectorSettings
 from collectors.host.processes import Process, live_stat
 from collectors.host.stacks import NoStackError, python_stack
-from collectors.requests import Answer, CancelStep, End, Glimpse, Peek, Prepare, Request, Signal
+from collectors.jobs import JobWatch
+from collectors.requests import (
+    Answer,
+    CancelStep,
+    End,
+    EndJob,
+    Glimpse,
+    Peek,
+    Prepare,
+    Request,
+    Signal,
+)
 from collectors.runs.commands import rank_number
 from collectors.runs.followed import Followed, FollowedRuns
 from collectors.stop import RefusedError, Stopper
@@ -32,10 +43,12 @@ class Answerer:
         settings: CollectorSettings,
         state_dir: Path,
         runs: FollowedRuns,
+        jobs: JobWatch,
         sight: Sight,
         now: Callable[[], float],
     ) -> None:
         self._settings, self._runs, self._sight, self._now = settings, runs, sight, now
+        self._jobs = jobs
         self._stopper = Stopper(state_dir / "cancels")
 
     async def answer(self, request: Request) -> Answer:
@@ -45,6 +58,10 @@ class Answerer:
         try:
             if isinstance(request, Peek):
                 return Answer(id=request.id, glimpse=await _glimpse(followed))
+            if not self._settings.allow_cancel:
+                raise RefusedError(f"{self._settings.node} is set to refuse cancels")
+            if isinstance(request, EndJob):
+                return await self._jobs.end(request)
             return await self._cancel_step(request, followed)
         except RefusedError as refusal:
             return Answer(id=request.id, refusal=str(refusal))
@@ -52,12 +69,10 @@ class Answerer:
             return Answer(id=request.id, failure=str(error))
 
     async def _cancel_step(self, request: CancelStep, followed: Followed | None) -> Answer:
-        if not self._settings.allow_cancel:
-            raise RefusedError(f"{self._settings.node} is set to refuse cancels")
         # One cancel may cover several parts on this node.
         key = f"{request.cancel}-{hashlib.sha256(request.run.encode()).hexdigest()[:12]}"
         if isinstance(request, Signal):
-            await self._stopper.signal(key)
+            await self._stopper.signal(key, request.delay_s)
             return Answer(id=request.id)
         if isinstance(request, End):
             await self._stopper.end(key)
@@ -69,8 +84,8 @@ class Answerer:
             return Answer(id=request.id, status=status)
         if followed is None and not self._sight.knows_all_runs:
             return Answer(id=request.id, failure="its node has not listed its runs yet")
-        run = followed.local if followed else None
-        await self._stopper.prepare(key, run, folders, for_sigterm=request.for_sigterm)
+        subject = followed.subject if followed and not followed.ended else None
+        await self._stopper.prepare(key, subject, folders, for_sigterm=request.for_sigterm)
         return Answer(id=request.id)
 
 

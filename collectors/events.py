@@ -75,6 +75,9 @@ class Tuning(Record):
     """What an owner set for their own run, through GPUWARD_ variables."""
 
     stall_after_s: FiniteFloat | None = None
+    keep_under_s: FiniteFloat | None = None
+    cancel_over_s: FiniteFloat | None = None
+    auto_cancel: list[str] = []  # rules
     quiet: bool = False
 
 
@@ -160,6 +163,7 @@ class RunEvent(AboutRun):
     logs: list[str] = []
     output_dirs: list[str] = []
     blind_spots: list[str] = []  # what cannot be seen, and how to improve that
+    log_in_doubt: bool = False  # it could be another job's
     on_sigterm: OnSigterm = "unknown"
     tuning: Tuning = Tuning()
 
@@ -183,6 +187,7 @@ class EpochEvent(AboutRun):
     type: Literal["epoch"] = "epoch"
     epoch: FiniteFloat
     seconds: FiniteFloat | None = None
+    own: bool = False  # though historic, it is certainly this run's and not an earlier one's
 
 
 class OutputEvent(AboutRun):

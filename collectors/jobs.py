@@ -6,11 +6,13 @@ the controller does not grow with nodes times polls.
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
 from collectors.config import CollectorSettings
 from collectors.events import Health, Job, JobsEvent
+from collectors.requests import Answer, EndJob
 from collectors.schedulers.base import Queue, RunCommand, Scheduler, SchedulerError
 from collectors.schedulers.find import find_scheduler
 
@@ -33,6 +35,7 @@ class JobWatch:
         self.has_none = False  # there is no scheduler here
         self._settings, self._run, self._now, self._only_job = settings, run, now, only_job
         self._scheduler: Scheduler | None = None
+        self._ended: deque[tuple[str, float | None]] = deque(maxlen=_KEPT_JOBS)
         self._finding = asyncio.Lock()
         self._asked: dict[tuple[str, float], tuple[float, asyncio.Task[Job | None]]] = {}
 
@@ -74,6 +77,33 @@ class JobWatch:
             job = self.queue.jobs[0]
             job = job if job.is_over else job.model_copy(update={"state": "ended"})
         return Queue([job] if job else [], {}, only_mine=True)
+
+    async def end(self, request: EndJob) -> Answer:
+        """Asked again until the job is over; the scheduler is told only once."""
+        try:
+            scheduler = await self.scheduler()
+            job = await scheduler.job(request.job)
+            if job is None or job.is_over:
+                return Answer(id=request.id, job_over=True)
+            life = (job.id, job.started)
+            if life not in self._ended:
+                if refusal := self._has_changed(job, request):
+                    return Answer(id=request.id, refusal=refusal)
+                await scheduler.end(job.id, request.user, abruptly=request.abruptly)
+                self._ended.append(life)
+            return Answer(id=request.id, job_over=False)
+        except SchedulerError as error:
+            if self.has_none:
+                return Answer(id=request.id, refusal=str(error))
+            return Answer(id=request.id, failure=str(error))
+
+    def _has_changed(self, job: Job, request: EndJob) -> str | None:
+        if job.user != request.user:
+            return f"it is {job.user}'s"
+        if request.pending:
+            return None if job.state == "pending" else "it has started since"
+        restarted = (job.started or 0) > self._now() - request.asked_s_ago + 1
+        return "it has been requeued since" if job.state == "pending" or restarted else None
 
     def logs_of(self, job_id: str, started: float) -> list[str]:
         """Where a local run's job writes, as far as is known yet. It never waits."""

@@ -87,7 +87,9 @@ class OneRun:
 
 
 def _of_job(job: Job | None, hints: Hints) -> FileSubject | None:
-    return FileSubject.of_job(job, hints) if job and job.state != "pending" else None
+    if job is None or job.state == "pending":
+        return None
+    return FileSubject.of_job(job, hints, from_the_start=True)
 
 
 def _relabelled(gpus: list[Gpu] | None, ours: set[str], run_id: str) -> list[Gpu] | None:

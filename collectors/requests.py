@@ -31,6 +31,8 @@ class Signal(CancelStep):
     """Send SIGTERM to the frozen ranks and to nothing else."""
 
     type: Literal["signal"] = "signal"
+    # Counted from receipt, so that nodes act together however long each takes to record it.
+    delay_s: float = 0
 
 
 class Verify(CancelStep):
@@ -45,13 +47,24 @@ class End(CancelStep):
     type: Literal["end"] = "end"
 
 
+class EndJob(BaseRequest):
+    """Cancel a job through its scheduler, unless it has become another since it was shown."""
+
+    type: Literal["end_job"] = "end_job"
+    job: Name
+    user: Name
+    asked_s_ago: float
+    pending: bool  # when it was asked for
+    abruptly: bool  # its trainer still runs, and must not begin a save
+
+
 class Peek(BaseRequest):
     """The run's last lines, and where each rank is in its code."""
 
     type: Literal["peek"] = "peek"
 
 
-Request = Prepare | Signal | Verify | End | Peek
+Request = Prepare | Signal | Verify | End | EndJob | Peek
 
 
 class SavedCheckpoint(Record):
@@ -85,3 +98,4 @@ class Answer(Record):
     failure: str | None = None  # it may work next time
     status: StopStatus | None = None
     glimpse: Glimpse | None = None
+    job_over: bool | None = None

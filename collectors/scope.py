@@ -10,7 +10,7 @@ from collectors.config import CollectorSettings
 from collectors.events import Event, Gpu
 from collectors.host.owners import user_name
 from collectors.jobs import JobWatch
-from collectors.runs.afar import FileSubject
+from collectors.runs.afar import FileSubject, Hints
 from collectors.runs.clues import Subject
 from collectors.runs.followed import FollowedRuns
 from collectors.runs.locate import ProcessSubject
@@ -43,10 +43,12 @@ class WholeNode:
     def __init__(
         self,
         settings: CollectorSettings,
+        began: float,
         has_collector: Callable[[str], bool] = lambda _: False,
     ) -> None:
         self._follows_jobs = settings.poll_scheduler and settings.follow_jobs
         self._has_collector, self._node = has_collector, settings.node
+        self._began = began
         self._me = user_name(os.geteuid())
 
     async def select(
@@ -57,11 +59,11 @@ class WholeNode:
             followed = runs.get(key)
             lacks_log = run.job and followed and not followed.view.logs
             logs = jobs.logs_of(run.job.job, run.started) if run.job and lacks_log else []
-            subjects[key] = ProcessSubject(run, logs)
+            subjects[key] = ProcessSubject(run, logs, from_the_start=run.started > self._began)
         if not (no_gpus and self._follows_jobs):
             return Selection(subjects, census.gpus, [*census.activity])
         mine = (
-            FileSubject.of_job(job)
+            FileSubject.of_job(job, Hints(), from_the_start=(job.started or 0) > self._began)
             for job in (jobs.queue.jobs if jobs.queue else ())
             if job.user == self._me
             and job.state in ("running", "suspended")

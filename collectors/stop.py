@@ -1,10 +1,12 @@
 """The node's side of a cancel. It signals only processes that it has itself tied to the run."""
 
+import asyncio
 import logging
 import os
 import signal
 import time
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 
 from collectors.checkpoints.resume import resume_hint
@@ -22,8 +24,10 @@ from collectors.host.processes import (
     send_signal,
 )
 from collectors.requests import SavedCheckpoint, StopStatus
+from collectors.runs.clues import Subject
 from collectors.runs.commands import rank_number
 from collectors.runs.local import LocalRun, sigterm_effect
+from collectors.runs.locate import ProcessSubject
 from collectors.units import DAY
 
 log = logging.getLogger(__name__)
@@ -40,9 +44,9 @@ class Plan(Record):
     """One cancel's frozen facts. On disk, they outlast the run and this process."""
 
     owner: Owner
-    ranks: list[ProcessId]
-    rank_numbers: frozenset[int]
-    family: list[ProcessId]  # the root, the ranks and their descendants
+    ranks: list[ProcessId] = []
+    rank_numbers: frozenset[int] = frozenset()
+    family: list[ProcessId] = []  # the root, the ranks and their descendants
     output_dirs: list[str]
     later_dirs: list[str] = []  # found to be the run's since; it may not have saved before
     at: float  # by this machine's clock, which its files share
@@ -56,25 +60,31 @@ class Stopper:
         self._readers: dict[str, tuple[Lane, CheckpointScanner]] = {}
 
     async def prepare(
-        self, key: str, run: LocalRun | None, output_dirs: Sequence[Path], *, for_sigterm: bool
+        self, key: str, run: Subject | None, output_dirs: Sequence[Path], *, for_sigterm: bool
     ) -> None:
         if self._file(key).exists():
             return
         if run is None:
             raise RefusedError("it has already ended")
-        plan = await in_thread(lambda: _freeze(run, output_dirs, for_sigterm=for_sigterm))
+        folders = [str(folder) for folder in output_dirs]
+        plan = Plan(owner=run.owner, output_dirs=folders, at=time.time())
+        if isinstance(run, ProcessSubject):  # otherwise only its scheduler can stop it
+            plan = await in_thread(partial(_freeze, plan, run.run, for_sigterm=for_sigterm))
         existing = await self._checkpoints(key, plan)
         # A save that is under way counts as new once it completes.
         old = {str(each.path): each.written for each in existing if each.complete or each.abandoned}
         self._forget_old_plans()
         self._store(key, plan.model_copy(update={"already_there": old}))
 
-    async def signal(self, key: str) -> None:
+    async def signal(self, key: str, delay_s: float = 0) -> None:
+        moment = time.monotonic() + delay_s
         plan = self._load(key)
         if plan.signalled:
             return
         # Recorded first: a second SIGTERM would start a second save, or kill the first.
         self._store(key, plan.model_copy(update={"signalled": True}))
+        if delay_s:
+            await asyncio.sleep(moment - time.monotonic())
         send_signal(plan.ranks, signal.SIGTERM)
         log.info("Sent SIGTERM to %s.", ", ".join(str(rank.pid) for rank in plan.ranks))
 
@@ -147,7 +157,7 @@ class Stopper:
                 self._readers.pop(file.stem, None)
 
 
-def _freeze(run: LocalRun, output_dirs: Sequence[Path], *, for_sigterm: bool) -> Plan:
+def _freeze(plan: Plan, run: LocalRun, *, for_sigterm: bool) -> Plan:
     stats = [stat for rank in run.ranks if (stat := live_stat(rank.id))]
     family = _family(run.processes, run.owner)
     if not family:
@@ -157,14 +167,12 @@ def _freeze(run: LocalRun, output_dirs: Sequence[Path], *, for_sigterm: bool) ->
     if for_sigterm and (not stats or sigterm_effect(run, stats) == "dies"):
         raise RefusedError("it does not catch SIGTERM now, so it would die without saving")
     numbers = (rank_number(rank) for rank in run.ranks)
-    return Plan(
-        owner=run.owner,
-        ranks=[stat.id for stat in stats],
-        rank_numbers=frozenset(number for number in numbers if number is not None),
-        family=family,
-        at=time.time(),
-        output_dirs=[str(folder) for folder in output_dirs],
-    )
+    frozen = {
+        "ranks": [stat.id for stat in stats],
+        "rank_numbers": frozenset(number for number in numbers if number is not None),
+        "family": family,
+    }
+    return plan.model_copy(update=frozen)
 
 
 def _family(known: Sequence[ProcessId], owner: Owner) -> list[ProcessId]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from bot.cards import Card, Notice
+from bot.rules.base import Finding
 from bot.rules.failed import cause
 from bot.state import phrases
 from bot.state.run import Run
@@ -20,6 +21,12 @@ def ending(run: Run) -> str:
     if run.outcome == "failed":
         return " ".join(["The run has failed.", *cause(run)])
     return _ENDINGS[run.outcome or "unknown"]
+
+
+def last_word(run: Run, rule: str, finding: Finding) -> Notice:
+    title = f"{phrases.whose(run)} has passed its {rule.replace('_', ' ')}"
+    card = Card(title, "good", (finding.headline,), mention=(run.user,) if run.user else ())
+    return Notice(f"{rule}-{run.id}-{run.started:.0f}", card)
 
 
 def ending_notice(run: Run) -> Iterator[Notice]:

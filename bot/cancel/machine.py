@@ -6,9 +6,8 @@ repeated safely, so after a restart the machine simply asks again.
 
 import uuid
 
-from bot.cancel.record import Cancel, Dispatch, Result, Stage, Target
-from bot.config import CancelSettings
-from collectors.requests import Answer, End, Prepare, Request, Signal, Verify
+from bot.cancel.record import Cancel, Dispatch, JobEnding, Result, Stage, Target
+from collectors.requests import Answer, End, EndJob, Prepare, Request, Signal, Verify
 
 REQUEST_LIFE_S = 10.0
 _POLL_S = 0.5
@@ -16,83 +15,103 @@ _SLOW_POLL_S = 2.0
 _ANSWER_S = 25.0
 _DYING_S = 60.0
 _LAUNCHER_EXIT_S = 5.0
+_TOGETHER_S = 0.25
+# An ordinary save may land just before the one that the signal brings. A third means it trains on.
+_SAVES_OF_A_DEAF_RUN = 3
 
 
 def start(cancel: Cancel, now: float) -> None:
-    _enter(cancel, "preparing", now + _ANSWER_S)
+    cancel.asked_at = now
+    if cancel.targets:
+        _enter(cancel, "preparing", now + _ANSWER_S)
+    else:
+        _enter(cancel, "ending_job", now + _DYING_S)
 
 
 def due_requests(cancel: Cancel, now: float) -> list[Dispatch]:
-    due = [
-        t for t in cancel.targets if not t.answered and now >= t.ask_at and cancel.stage != "done"
-    ]
+    due = [target for target in cancel.asked if not target.answered and now >= target.ask_at]
     return [Dispatch(target.node, _ask(cancel, target, now)) for target in due]
 
 
 def _ask(cancel: Cancel, target: Target, now: float) -> Request:
-    key = target.request = uuid.uuid4().hex
-    expires = target.ask_at = now + REQUEST_LIFE_S
-    if cancel.stage == "preparing":
-        saving = cancel.mode == "save"
-        return Prepare(
-            id=key, run=target.part, cancel=cancel.id, expires=expires, for_sigterm=saving
-        )
-    kind = Signal if cancel.stage == "signalling" else End if cancel.stage == "ending" else Verify
-    return kind(id=key, run=target.part, cancel=cancel.id, expires=expires)
+    target.request, target.ask_at = uuid.uuid4().hex, now + REQUEST_LIFE_S
+    head = {"id": target.request, "run": target.part, "expires": target.ask_at}
+    if cancel.job and cancel.stage == "ending_job":
+        job = {"job": cancel.job.id, "user": cancel.owner, "asked_s_ago": now - cancel.asked_at}
+        how = {"pending": cancel.job.pending, "abruptly": cancel.job.abruptly}
+        return EndJob.model_validate(head | job | how)
+    head["cancel"] = cancel.id
+    match cancel.stage:
+        case "preparing":
+            return Prepare.model_validate(head | {"for_sigterm": cancel.mode == "save"})
+        case "signalling":
+            return Signal.model_validate(
+                head | {"delay_s": _TOGETHER_S * (len(cancel.targets) > 1)}
+            )
+        case "killing" | "ending":
+            return End.model_validate(head)
+    return Verify.model_validate(head)
 
 
-def note_answer(cancel: Cancel, answer: Answer, now: float, settings: CancelSettings) -> None:
-    target = next((each for each in cancel.targets if each.request == answer.id), None)
+def note_answer(cancel: Cancel, answer: Answer, now: float, save_timeout_s: float) -> None:
+    target = next((each for each in cancel.asked if each.request == answer.id), None)
     if target is None:
         return
     target.request, target.failure = None, answer.failure
-    if answer.refusal:
-        _finish(cancel, "refused", answer.refusal)
-    elif answer.failure:
+    if answer.failure:
         target.ask_at = now + _SLOW_POLL_S
+    elif cancel.job and cancel.stage == "ending_job":
+        _review_job(cancel, cancel.job, answer, now)
+    elif answer.refusal:
+        finish(cancel, "refused", answer.refusal)
     else:
         target.answered, target.status = True, answer.status or target.status
         if all(each.answered for each in cancel.targets):
-            _end_round(cancel, now, settings)
+            _end_round(cancel, now, save_timeout_s)
 
 
-def check_deadline(cancel: Cancel, now: float, settings: CancelSettings) -> None:
+def check_deadline(cancel: Cancel, now: float, save_timeout_s: float) -> None:
     """Deadlines that pass because a node does not answer. The others are checked on answers."""
     if cancel.deadline is None or now < cancel.deadline:
         return
-    silent = "; ".join(
-        f"{each.node}: {each.failure or 'no answer'}"
-        for each in cancel.targets
-        if not each.answered
-    )
+    waiting = (each for each in cancel.asked if not each.answered)
+    silent = "; ".join(f"{each.node}: {each.failure or 'no answer'}" for each in waiting)
     unanswered = now >= cancel.deadline + _ANSWER_S
     if cancel.stage == "preparing":
-        _finish(cancel, "refused", f"not every node confirmed ({silent})")
+        finish(cancel, "refused", f"not every node confirmed ({silent})")
     elif cancel.stage == "signalling":
-        _enter(cancel, "saving", now + settings.save_timeout)
+        _enter(cancel, "saving", now + save_timeout_s)
     elif cancel.stage == "saving" and unanswered:
         _ask_person(cancel, f"its save cannot be checked ({silent})")
+    elif cancel.stage == "killing":
+        _enter(cancel, "ending_job", now + _DYING_S)  # the scheduler may reach what we cannot
+    elif cancel.job and cancel.stage == "ending_job":
+        _leave_job(cancel, cancel.job, cancel.job.target.failure or "it is still running", now)
     elif cancel.stage == "ending" and unanswered:
-        _finish(cancel, "survived", f"its end could not be confirmed ({silent})")
+        finish(cancel, "survived", f"its end could not be confirmed ({silent})")
 
 
-def stop_now(cancel: Cancel, now: float) -> bool:
-    """Give up on a save. A click cannot cut short one that is still being written."""
-    if cancel.stage not in ("asking", "waiting"):
-        return False
-    cancel.mode = "now"
-    _enter(cancel, "ending", now + _DYING_S)
-    return True
+def resume(cancel: Cancel, now: float) -> None:
+    """After a restart, whatever was in flight is lost, and no node was late for that."""
+    if cancel.stage not in ("preparing", "warning") and cancel.deadline is not None:
+        cancel.deadline = max(cancel.deadline, now + _ANSWER_S)
+    _poll_again(cancel, 0)
 
 
-def call_off(cancel: Cancel) -> bool:
-    if cancel.stage not in ("asking", "waiting"):
-        return False
-    _finish(cancel, "called_off")
-    return True
+def stop_now(cancel: Cancel, now: float) -> None:
+    cancel.mode = cancel.mode if cancel.saved else "now"
+    if cancel.stage == "warning":
+        start(cancel, now)
+    else:
+        _stop(cancel, now)
 
 
-def _end_round(cancel: Cancel, now: float, settings: CancelSettings) -> None:
+def finish(cancel: Cancel, result: Result, reason: str = "") -> None:
+    cancel.result, cancel.reason = result, reason
+    _enter(cancel, "done", None)
+
+
+def _end_round(cancel: Cancel, now: float, save_timeout_s: float) -> None:
     match cancel.stage:
         case "preparing" if cancel.mode == "save":
             cancel.signalled = True
@@ -100,48 +119,75 @@ def _end_round(cancel: Cancel, now: float, settings: CancelSettings) -> None:
         case "preparing" if cancel.mode == "next_checkpoint":
             _enter(cancel, "waiting", None)
         case "preparing":
-            _enter(cancel, "ending", now + _DYING_S)
+            _stop(cancel, now)
         case "signalling":
-            _enter(cancel, "saving", now + settings.save_timeout)
+            _enter(cancel, "saving", now + save_timeout_s)
+        case "killing":
+            _enter(cancel, "ending_job", now + _DYING_S)
         case "ending":
             _review_end(cancel, now)
+        case "waiting":
+            _review_wait(cancel, now)
         case _:
-            _review_save(cancel, now, settings)
+            _review_save(cancel, now, save_timeout_s)
 
 
-def _review_save(cancel: Cancel, now: float, settings: CancelSettings) -> None:
+def _review_wait(cancel: Cancel, now: float) -> None:
+    _note_saved(cancel)
+    near = [each.status for each in cancel.targets if each.has_processes and each.status]
+    if cancel.saved:
+        _stop(cancel, now)
+    elif near and not any(status.processes_alive for status in near):
+        finish(cancel, "called_off", "it ended by itself first")
+    else:
+        _poll_again(cancel, now + _SLOW_POLL_S)
+
+
+def _review_save(cancel: Cancel, now: float, save_timeout_s: float) -> None:
     written = "".join(status.written for status in cancel.statuses)
     grew, cancel.written = written != cancel.written, written
-    newly_saved = cancel.saved is None
-    newly_saved &= _note_saved(cancel)
-    ranks_gone = not any(status.ranks_alive for status in cancel.statuses)
-    if not any(status.processes_alive for status in cancel.statuses):
-        _enter(cancel, "ending", now + _DYING_S)
-    elif cancel.stage == "waiting":
-        if cancel.saved or ranks_gone:
-            _enter(cancel, "ending", now + _DYING_S)
-        else:
-            _poll_again(cancel, now + _SLOW_POLL_S)
-    elif ranks_gone:
+    _note_saved(cancel)
+    if not any(status.ranks_alive for status in cancel.statuses):
         # Its launcher is given a moment to leave by itself.
-        _hold(cancel, now, min(cancel.deadline or now, now + _LAUNCHER_EXIT_S))
-    elif cancel.saved and not cancel.unfinished:
-        # The rest of its script may still be exporting the model.
-        latest = now + settings.exit_grace
-        _hold(cancel, now, latest if newly_saved else min(cancel.deadline or latest, latest))
-    elif grew:
-        _enter(cancel, "saving", now + settings.save_timeout, ask_at=now + _POLL_S)
+        until = min(cancel.deadline or now, now + _LAUNCHER_EXIT_S)
+        if now < until and any(status.processes_alive for status in cancel.statuses):
+            _enter(cancel, "saving", until, ask_at=now + _POLL_S)
+        else:
+            _stop(cancel, now)
+    elif cancel.saves_seen >= _SAVES_OF_A_DEAF_RUN and cancel.stage == "saving":
+        _ask_person(cancel, "it keeps on training")
+    elif grew and cancel.saves_seen < _SAVES_OF_A_DEAF_RUN:
+        _enter(cancel, "saving", now + save_timeout_s, ask_at=now + _POLL_S)
     elif cancel.deadline is not None and now >= cancel.deadline:
         _ask_person(cancel, "nothing more has been written")
     else:
         _poll_again(cancel, now + (_POLL_S if cancel.stage == "saving" else _SLOW_POLL_S))
 
 
-def _hold(cancel: Cancel, now: float, until: float) -> None:
-    if now >= until:
+def _stop(cancel: Cancel, now: float) -> None:
+    if cancel.job:
+        _enter(cancel, "killing", now + _ANSWER_S)
+    else:
+        _enter(cancel, "ending", now + _DYING_S)
+
+
+def _review_job(cancel: Cancel, job: JobEnding, answer: Answer, now: float) -> None:
+    """An exit status of 0 does not prove a cancel, so the job's state is read back."""
+    job.over = bool(answer.job_over)
+    if job.over or answer.refusal:
+        _leave_job(cancel, job, answer.refusal, now)
+    else:
+        _poll_again(cancel, now + _SLOW_POLL_S / 2)
+
+
+def _leave_job(cancel: Cancel, job: JobEnding, problem: str | None, now: float) -> None:
+    job.problem = problem
+    if problem and not any(each.has_processes for each in cancel.targets):
+        finish(cancel, "refused", problem)
+    elif cancel.targets:
         _enter(cancel, "ending", now + _DYING_S)
     else:
-        _enter(cancel, "saving", until, ask_at=now + _POLL_S)
+        finish(cancel, "stopped")
 
 
 def _review_end(cancel: Cancel, now: float) -> None:
@@ -150,36 +196,30 @@ def _review_end(cancel: Cancel, now: float) -> None:
     if not alive and not cancel.gone:
         # The GPUs are seen to be free only at the next sample.
         cancel.gone, cancel.deadline = True, now + 2 * cancel.sample_s + 1
-    if any(status.settling for status in cancel.statuses) and not cancel.saved and not alive:
-        _poll_again(cancel, now + _POLL_S)
-        return
     overdue = cancel.deadline is not None and now >= cancel.deadline
-    if not alive and (overdue or not any(status.gpus_held for status in cancel.statuses)):
-        _finish(cancel, "stopped")
-    elif overdue:
-        _finish(
+    settling = not cancel.saved and any(status.settling for status in cancel.statuses)
+    held = any(status.gpus_held for status in cancel.statuses)
+    if alive and overdue:
+        finish(
             cancel, "survived", f"{alive} of its processes outlived SIGKILL, stuck in the kernel"
         )
-    else:
+    elif alive or settling or (held and not overdue):
         _poll_again(cancel, now + _POLL_S)
+    else:
+        finish(cancel, "stopped")
 
 
-def _note_saved(cancel: Cancel) -> bool:
+def _note_saved(cancel: Cancel) -> None:
     """A save counts only if no node finds it incomplete."""
     found = [each.saved for each in cancel.statuses if each.saved]
     whole = [each for each in found if each.path not in cancel.unfinished]
-    cancel.saved = max(whole, key=lambda each: each.step or 0, default=None)
-    return cancel.saved is not None
+    before, cancel.saved = cancel.saved, max(whole, key=lambda each: each.step or 0, default=None)
+    cancel.saves_seen += cancel.saved is not None and cancel.saved != before
 
 
 def _ask_person(cancel: Cancel, reason: str) -> None:
     cancel.reason, cancel.times_asked = reason, cancel.times_asked + 1
     _enter(cancel, "asking", None)
-
-
-def _finish(cancel: Cancel, result: Result, reason: str = "") -> None:
-    cancel.result, cancel.reason = result, reason
-    _enter(cancel, "done", None)
 
 
 def _enter(cancel: Cancel, stage: Stage, deadline: float | None, *, ask_at: float = 0.0) -> None:
@@ -188,5 +228,5 @@ def _enter(cancel: Cancel, stage: Stage, deadline: float | None, *, ask_at: floa
 
 
 def _poll_again(cancel: Cancel, at: float) -> None:
-    for target in cancel.targets:
+    for target in cancel.asked:
         target.request, target.answered, target.ask_at = None, False, at

@@ -1,41 +1,48 @@
 """How a cancel reads. It never claims a save that was not verified."""
 
-from bot.cancel.record import Cancel
+from bot.cancel.record import Cancel, Policy
+from bot.cancel.ways import LABELS
 from bot.cards import Button, Card, Notice, Tone
+from bot.clock import time_of_day
 from collectors.requests import SavedCheckpoint
-from collectors.units import plural
+from collectors.units import format_duration, plural
 
 STOP_NOW = "stop_now"
 CALL_OFF = "call_off"
 
+Wording = tuple[str, Tone, list[str]]
+
 
 def notices(cancel: Cancel) -> list[Notice]:
-    """One message that is edited, and a reply when a person must look: edits notify nobody."""
+    """One message that is edited, and a reply when the owner must look: edits notify nobody."""
     key, card = f"cancel-{cancel.id}", report(cancel)
+    by_another = cancel.overruled_by not in (None, cancel.owner) or cancel.policy
     if cancel.stage == "asking":
-        name = f"asks-{cancel.times_asked}"
-    elif cancel.stage == "done" and cancel.signalled and card.tone == "trouble":
-        name = "failed"
+        name, text = f"asks-{cancel.times_asked}", "This needs your decision."
+    elif cancel.stage == "done" and card.tone == "trouble" and cancel.result != "refused":
+        name, text = "done", "That did not go as asked; see above."
+    elif cancel.result == "stopped" and by_another:
+        name, text = "done", f"It has been stopped by {cancel.overruled_by or cancel.by}."
     else:
         return [Notice(key, card)]
-    text = "This needs your decision." if cancel.stage == "asking" else "The save did not work."
-    nudge = Card(text, "trouble", mention=_owner(cancel))
+    nudge = Card(text, card.tone, mention=_owner(cancel))
     return [Notice(key, card), Notice(f"{key}-{name}", nudge, thread=key)]
 
 
 def report(cancel: Cancel) -> Card:
     title, tone, lines = _outcome(cancel) if cancel.stage == "done" else _progress(cancel)
     buttons: tuple[Button, ...] = ()
-    if cancel.stage in ("asking", "waiting"):
-        buttons = (
-            Button("Call it off", CALL_OFF, cancel.id),
-            Button("Cancel now", STOP_NOW, cancel.id, "danger"),
-        )
+    if cancel.can_be_overruled:
+        spare = "Keep it running" if cancel.stage == "warning" else "Call it off"
+        buttons = (Button(spare, CALL_OFF, cancel.id, "primary"),)
+        if not (cancel.policy and cancel.policy.dry_run):
+            buttons += (Button(LABELS["now"], STOP_NOW, cancel.id, "danger"),)
+    facts = {"Owner": cancel.owner, "Asked by": cancel.by, "Overruled by": cancel.overruled_by}
     return Card(
         title,
         tone,
         tuple(lines),
-        facts=(("Owner", cancel.owner or "unknown"), ("Asked by", cancel.by)),
+        facts=tuple((name, value) for name, value in facts.items() if value),
         mention=() if cancel.by_owner else _owner(cancel),
         buttons=buttons,
     )
@@ -45,50 +52,72 @@ def _owner(cancel: Cancel) -> tuple[str, ...]:
     return (cancel.owner,) if cancel.owner else ()
 
 
-def _progress(cancel: Cancel) -> tuple[str, Tone, list[str]]:
+def _progress(cancel: Cancel) -> Wording:
+    if cancel.policy and cancel.stage == "warning":
+        return _warning(cancel, cancel.policy)
     if cancel.stage == "asking":
+        state = "has saved, but still runs" if cancel.saved else "has not saved"
         lines = [
-            f"It was sent SIGTERM and still runs, but {cancel.reason}. Nothing has been killed.",
-            "It will still be stopped if the save completes.",
+            f"It was sent SIGTERM, but {cancel.reason}. Nothing has been killed.",
+            "The cancel still completes if it exits by itself.",
         ]
-        return f"{cancel.title} has not saved. Cancel it anyway?", "trouble", lines + _kept(cancel)
+        return f"{cancel.title} {state}. Cancel it anyway?", "trouble", lines + _kept(cancel)
     if cancel.mode == "now":
         return f"Stopping {cancel.title} without a save", "info", []
     if cancel.mode == "next_checkpoint":
-        return f"Stopping {cancel.title} after its next checkpoint", "info", []
+        due = cancel.next_save_at
+        when = f"That is expected at about {time_of_day(due)}." if due else "When is not known yet."
+        return f"Stopping {cancel.title} after its next checkpoint", "info", [when]
     waiting = "Waiting for it to exit." if cancel.saved else "Waiting for its checkpoint."
     return f"Asking {cancel.title} to save, then stop", "info", [waiting]
 
 
-def _outcome(cancel: Cancel) -> tuple[str, Tone, list[str]]:
+def _warning(cancel: Cancel, policy: Policy) -> Wording:
+    will = "would be" if policy.dry_run else "will be"
+    when = f"in {format_duration(policy.grace_s)}" if policy.grace_s else "now"
+    title = f"{cancel.title} {will} cancelled {when}"
+    lines = [
+        policy.reason,
+        f"The way: {LABELS[cancel.mode]}. If the alert ends first, it is spared.",
+    ]
+    return f"Dry run: {title}" if policy.dry_run else title, "trouble", lines
+
+
+def _outcome(cancel: Cancel) -> Wording:
     signal = (
         "It was sent SIGTERM, and may yet stop." if cancel.signalled else "Nothing was signalled."
     )
+    why = [cancel.policy.reason] if cancel.policy else []
+    if cancel.result == "dry_run":
+        return f"Dry run: {cancel.title} would have been cancelled now", "info", [*why, signal]
     if cancel.result == "called_off":
-        return f"The cancel of {cancel.title} was called off", "info", [signal]
+        because = f": {cancel.reason}" if cancel.reason else ""
+        return f"The cancel of {cancel.title} was called off{because}", "info", [signal]
     if cancel.result == "refused":
         return f"Could not cancel {cancel.title}: {cancel.reason}", "trouble", [signal]
-    lines = _kept(cancel)
+    lines = [*why, *(_kept(cancel) if cancel.targets else []), *_job(cancel)]
     if cancel.result == "survived":
         return f"{cancel.title} may still be running: {cancel.reason}", "trouble", lines
-    lines.append(_freed(cancel))
+    lines += _freed(cancel)
+    tone: Tone = "trouble" if not cancel.succeeded else "good" if cancel.saved else "info"
     if cancel.saved:
-        return f"Saved and cancelled {cancel.title}", "good", lines
+        return f"Saved and cancelled {cancel.title}", tone, lines
     if cancel.mode == "now":
-        return f"Cancelled {cancel.title} without a save", "info", lines
-    return f"{cancel.title} has stopped, but no new checkpoint could be verified", "trouble", lines
+        return f"Cancelled {cancel.title}{' without a save' * bool(cancel.run)}", tone, lines
+    return f"{cancel.title} has stopped, but no new checkpoint could be verified", tone, lines
 
 
 def _kept(cancel: Cancel) -> list[str]:
     """What is on disk, and what to do with it."""
     kept = cancel.saved or cancel.last_good
     if kept is None:
-        lines = ["No complete checkpoint was found."]
+        lost = f"; {plural(cancel.step, 'step')} lost" if cancel.step else ""
+        lines = [f"No complete checkpoint was found{lost * (cancel.stage == 'done')}."]
     else:
         label = "Checkpoint" if cancel.saved else "Last good checkpoint"
         lines = [f"{label}: {kept.path}{_steps(cancel, kept)}"]
-        if cancel.stage == "done" and kept.resume:
-            lines.append(f"To resume: {kept.resume}")
+        if cancel.stage == "done":
+            lines.append(f"To resume: {kept.resume or 'have its script load that checkpoint.'}")
     return lines + [
         f"{path} is incomplete. Move it away before resuming, or the trainer may load it and crash."
         for path in cancel.unfinished
@@ -98,13 +127,24 @@ def _kept(cancel: Cancel) -> list[str]:
 def _steps(cancel: Cancel, kept: SavedCheckpoint) -> str:
     if kept.step is None:
         return ""
-    if cancel.step is None:
+    if cancel.step is None or cancel.stage != "done":
         return f" (step {kept.step})"
     return f" (step {kept.step}; {plural(max(0, cancel.step - kept.step), 'step')} lost)"
 
 
-def _freed(cancel: Cancel) -> str:
-    held = {status.gpus_held for status in cancel.statuses}
+def _job(cancel: Cancel) -> list[str]:
+    if cancel.job is None:
+        return []
+    if cancel.job.over:
+        return [f"Job {cancel.job.id} has left the queue."]
+    return [f"Job {cancel.job.id} was not ended: {cancel.job.problem}. It may still hold its GPUs."]
+
+
+def _freed(cancel: Cancel) -> list[str]:
+    held = {each.status.gpus_held for each in cancel.targets if each.has_processes and each.status}
     if True in held:
-        return "Its processes are gone, but the driver still lists them. Try: fuser -v /dev/nvidia*"
-    return "Its processes are gone" + ("." if None in held else " and its GPU memory is free.")
+        return [
+            "Its processes are gone, but the driver still lists them. Try: fuser -v /dev/nvidia*"
+        ]
+    free = "." if None in held else " and its GPU memory is free."
+    return [f"Its processes are gone{free}"] * bool(held)

@@ -10,6 +10,7 @@ from pathlib import Path
 from bot.cancel.report import STOP_NOW
 from bot.cards import Button, Card, Reply
 from bot.cli.errors import FAILED, plain_errors
+from bot.commands.offers import END_JOB
 from bot.config import load_config
 from bot.http.client import BotClient, BotError, connect
 from bot.terminal.text import as_menu, as_text, chosen
@@ -38,6 +39,8 @@ def cancel(
         if reply.card.buttons:
             button = _preselected(reply, way) if way else await _choose(reply.card, as_json=as_json)
             reply = await bot.press(button) if button else reply
+        while reply.card.buttons and not reply.cancel:  # a further question
+            reply = await bot.press(await _choose(reply.card, as_json=as_json))
         while reply.cancel:
             if not as_json:
                 print(
@@ -66,6 +69,10 @@ def _with_bot(
 
 def _preselected(offer: Reply, way: str) -> Button | None:
     buttons = offer.card.buttons
+    if buttons[0].action == END_JOB and way == "now":
+        return buttons[0]
+    if buttons[0].action == END_JOB:
+        raise BotError(f"{offer.card.title[:-1]} with --now, or name one run in it to save.")
     if offer.cancel:  # one is under way already
         return next((each for each in buttons if (each.action, way) == (STOP_NOW, "now")), None)
     # If this way was not offered, the bot says why.

@@ -145,6 +145,27 @@ def watch(
     stall_after: Annotated[
         str | None, typer.Option(metavar="TIME", envvar="GPUWARD_STALL_AFTER")
     ] = None,
+    keep_under: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", envvar="GPUWARD_KEEP_UNDER", help="Exit 0 if its epochs are this quick."
+        ),
+    ] = None,
+    cancel_over: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", envvar="GPUWARD_CANCEL_OVER", help="Cancel it if they take this long."
+        ),
+    ] = None,
+    auto_cancel: Annotated[
+        str,
+        typer.Option(
+            metavar="RULES", envvar="GPUWARD_AUTO_CANCEL", help="Cancel it on these alerts."
+        ),
+    ] = "",
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would be cancelled.")
+    ] = False,
     quiet: Annotated[
         bool, typer.Option("--quiet", envvar="GPUWARD_QUIET", help="Raise no alerts.")
     ] = False,
@@ -153,7 +174,8 @@ def watch(
     """Follow one run until it ends. Exits 0 if it finished, and 1 if not."""
     from bot.cli import watching
 
-    flags = watching.Flags(job, log, output_dir, log_file, interval, run_name, stall_after, quiet)
+    policy = watching.Limits(stall_after, keep_under, cancel_over, auto_cancel, dry_run, quiet)
+    flags = watching.Flags(job, log, output_dir, log_file, interval, run_name, policy)
     watching.watch(flags, config)
 
 

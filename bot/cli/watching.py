@@ -4,14 +4,25 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from bot.cli.errors import FAILED, UsageError, plain_errors
-from bot.config import load_config
+from bot.config import PolicyRule, load_config
 from bot.watch import watch as watch_run
 from collectors.events import Tuning
 from collectors.runs.afar import Hints
 from collectors.service import run_until_signalled
 from collectors.units import parse_duration
+
+
+@dataclass(frozen=True)
+class Limits:
+    stall_after: str | None
+    keep_under: str | None
+    cancel_over: str | None
+    auto_cancel: str
+    dry_run: bool
+    quiet: bool
 
 
 @dataclass(frozen=True)
@@ -22,8 +33,7 @@ class Flags:
     log_file: Path | None
     interval: str | None
     run_name: str | None
-    stall_after: str | None
-    quiet: bool
+    limits: Limits
 
 
 def watch(flags: Flags, config_file: Path | None) -> None:
@@ -34,11 +44,11 @@ def watch(flags: Flags, config_file: Path | None) -> None:
         if interval_s := _seconds("--interval", flags.interval):
             collector = config.collector.model_copy(update={"interval": interval_s})
             config = config.model_copy(update={"collector": collector})
-        tuning = Tuning(
-            stall_after_s=_seconds("--stall-after", flags.stall_after), quiet=flags.quiet
-        )
+        if flags.limits.dry_run:
+            cancel = config.cancel.model_copy(update={"dry_run": True})
+            config = config.model_copy(update={"cancel": cancel})
         log, folder = (p and p.expanduser().absolute() for p in (flags.log, flags.output_dir))
-        hints = Hints(flags.run_name, log, folder, tuning)
+        hints = Hints(flags.run_name, log, folder, _tuning(flags))
         try:
             copy = flags.log_file and stack.enter_context(
                 flags.log_file.open("a", encoding="utf-8")
@@ -53,6 +63,29 @@ def watch(flags: Flags, config_file: Path | None) -> None:
 
         if not run_until_signalled(partial(watch_run, config, flags.job, hints, write)):
             raise SystemExit(FAILED)
+
+
+def _tuning(flags: Flags) -> Tuning:
+    limits, allowed = flags.limits, get_args(PolicyRule)
+    rules = limits.auto_cancel.lower().replace(",", " ").split()
+    if unknown := [rule for rule in rules if rule not in allowed]:
+        raise UsageError(f"--auto-cancel: `{unknown[0]}` is not one of {', '.join(allowed)}.")
+    keep_s = _seconds("--keep-under", limits.keep_under)
+    cancel_s = _seconds("--cancel-over", limits.cancel_over)
+    if keep_s and cancel_s and keep_s > cancel_s:
+        raise UsageError("--keep-under must not be above --cancel-over.")
+    if (rules or keep_s or cancel_s) and not flags.job:
+        raise UsageError(
+            "Cancelling needs --job. For a run outside a scheduler, start it with "
+            "GPUWARD_KEEP_UNDER or GPUWARD_AUTO_CANCEL set, beside `gpuward serve`."
+        )
+    return Tuning(
+        stall_after_s=_seconds("--stall-after", limits.stall_after),
+        keep_under_s=keep_s,
+        cancel_over_s=cancel_s,
+        auto_cancel=rules,
+        quiet=limits.quiet,
+    )
 
 
 def _seconds(flag: str, typed: str | None) -> float | None:

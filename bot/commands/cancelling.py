@@ -1,116 +1,144 @@
-"""`/cancel`: who may, and what is offered."""
+"""`/cancel` and its buttons. Each press is authorised afresh: it may be old, or someone else's."""
 
-from collections.abc import Iterator
+from typing import NoReturn
 
-from bot.alerts.alert import run_key
-from bot.cancel.record import Mode
-from bot.cards import Button, Card
-from bot.commands.base import Caller, CommandError
-from bot.engine import Engine
-from bot.state import phrases
+from bot.bus import Bus
+from bot.cancel import ways
+from bot.cancel.desk import CancelChange
+from bot.cancel.record import AuditEntry, Cancel, JobEnding, Mode, Target
+from bot.cancel.report import report
+from bot.cards import Card, Reply
+from bot.clock import time_of_day
+from bot.commands import offers
+from bot.commands.base import Caller, CommandError, not_allowed
+from bot.commands.naming import find_run, run_by_id
+from bot.state.jobs import JobInfo, Queue
 from bot.state.run import Run
-from collectors.units import plural
 
-LABELS: dict[Mode, str] = {
-    "save": "Save and cancel",
-    "next_checkpoint": "Cancel after next checkpoint",
-    "now": "Cancel now",
-}
-_ON_SIGTERM = {
-    "saves": "it saves a checkpoint",
-    "saves_nothing": "it saves nothing",
-    "dies": "it dies without saving",
-    "unknown": "it catches the signal; whether it saves is unknown",
-}
+_AUDIT_ROWS = 30
+_CLOCK_SLACK_S = 2
 
 
-def may_control(caller: Caller, owner: str | None) -> bool:
-    """A shared account has an owner only if the configuration maps it to someone."""
-    return caller.admin or owner in caller.accounts
+class Cancelling:
+    def __init__(self, bus: Bus) -> None:
+        self._bus, self._engine = bus, bus.engine
+        self._cluster, self._desk = bus.engine.cluster, bus.engine.cancels
 
+    def typed(self, text: str, caller: Caller) -> Reply:
+        if not text:
+            return Reply(offers.cancellable(self._engine, caller))
+        _, job = self._job(text)
+        if job and len(self._cluster.in_job(job.user, job.id)) != 1:
+            return self.offer_job(job.id, caller)
+        return self._offer(find_run(self._cluster, job.id if job else text), caller)
 
-def authorise(caller: Caller, owner: str | None, title: str) -> None:
-    if may_control(caller, owner):
-        return
-    unmapped = " Your Slack account is not mapped to a Unix account: ask an admin to add it under"
-    raise CommandError(
-        f"You are not allowed to do that: only the owner of {title}, {owner or 'who is unknown'}, "
-        "or an admin can. Nothing was changed."
-        + (f"{unmapped} `slack.users`." if not caller.accounts else "")
-    )
+    def offer(self, run_id: str, caller: Caller) -> Reply:
+        return self._offer(run_by_id(self._cluster, run_id), caller)
 
-
-def check_cancellable(engine: Engine, run: Run, caller: Caller) -> None:
-    authorise(caller, run.user, run.title)
-    if run.ended_at is not None:
-        raise CommandError(f"{run.title} has already ended, so nothing was signalled.")
-    for part in run.live_parts:
-        if engine.cluster.nodes[part.node].source != "collector":
-            raise CommandError(
-                f"{part.node} has no gpuward collector, so {run.title} cannot be stopped from here."
+    def begin(self, mode: Mode, run_id: str, caller: Caller) -> Reply:
+        run = run_by_id(self._cluster, run_id)
+        if cancel := self._check(run, caller):
+            return about(cancel)  # a second click
+        offered = offers.modes(self._engine, run)
+        if mode not in offered:
+            others = " or ".join(f"“{ways.LABELS[each]}”" for each in offered)
+            why = f"“{ways.LABELS[mode]}” would not work on {run.title}. Use {others}."
+            self._refuse(caller, run.title, run.user, why)
+        now, by_owner = self._bus.clock(), run.user in caller.accounts
+        if warning := self._desk.active_on(run.id):
+            self._bus.carry_out(
+                self._desk.conclude(warning, "called_off", "a person took over", now)
             )
+        return self._carry_out(*self._desk.begin(run, mode, caller.name, now, by_owner=by_owner))
 
+    def offer_job(self, job_id: str, caller: Caller) -> Reply:
+        _, job = self._checked_job(job_id, caller)
+        cancel = self._desk.active_on(f"job {job.id}")
+        return about(cancel) if cancel else Reply(offers.for_job(self._engine, job))
 
-def modes(engine: Engine, run: Run) -> list[Mode]:
-    """The ways of stopping that apply, the recommended one first."""
-    sees_saves = any(part.output_dirs for part in run.live_parts)
-    offered: list[Mode] = []
-    if run.on_sigterm in ("saves", "unknown") and not run.interactive and not run.suspended:
-        offered.append("save")
-    if sees_saves and not run.interactive:
-        # Better than a signal that may do nothing, if it is known to save now and then.
-        is_safer = run.on_sigterm != "saves" and run.training.last_save is not None
-        offered.insert(0 if is_safer else len(offered), "next_checkpoint")
-    return ["now", *offered] if _is_stuck(engine, run) else [*offered, "now"]
-
-
-def offer(engine: Engine, run: Run) -> Card:
-    offered = modes(engine, run)
-    ranks = sum(len(part.ranks) for part in run.live_parts)
-    facts = (
-        *phrases.summary(run, engine.now),
-        ("Would stop", f"{plural(ranks or 1, 'rank')} and what they started, and any launcher"),
-        ("On SIGTERM", _ON_SIGTERM[run.on_sigterm]),
-    )
-    buttons = tuple(
-        Button(
-            LABELS[mode],
-            mode,
-            run.id,
-            "danger" if mode == "now" else "primary" if mode == offered[0] else None,
+    def end_job(self, fingerprint: str, caller: Caller) -> Reply:
+        job_id, *shown = fingerprint.split()
+        queue, job = self._checked_job(job_id, caller)
+        if cancel := self._desk.active_on(f"job {job.id}"):
+            return about(cancel)
+        _, *current = offers.job_fingerprint(self._engine, job).split()
+        title = offers.job_title(job)
+        if len(shown) != len(current) or any(
+            not then.isdecimal() or int(now) > int(then) + _CLOCK_SLACK_S
+            for then, now in zip(shown, current, strict=True)
+        ):
+            self._refuse(
+                caller, title, job.user, f"{title} has changed since it was shown. Ask again."
+            )
+        ending = JobEnding(job.id, Target(queue.poller, job.id), job.state == "pending", True)
+        by_owner = job.user in caller.accounts
+        return self._carry_out(
+            *self._desk.begin_on_job(
+                ending, title, job.user, caller.name, self._bus.clock(), by_owner=by_owner
+            )
         )
-        for mode in offered
-    )
-    advice = tuple(_advice(engine, run, offered))
-    return Card(f"Cancel {run.title}?", lines=advice, facts=facts, buttons=buttons)
+
+    def overrule(self, cancel_id: str, caller: Caller, *, stop: bool) -> Reply:
+        if (cancel := self._desk.get(cancel_id)) is None:
+            raise CommandError("That cancel is over. Nothing was changed.")
+        self._authorise(caller, cancel.title, cancel.owner)
+        changes = self._desk.overrule(cancel, caller.name, self._bus.clock(), stop=stop)
+        return self._carry_out(cancel, changes)
+
+    def audit(self, caller: Caller) -> Card:
+        """Admins see everything; others, what they did and what was done to their runs."""
+        people = None if caller.admin else {caller.name, *caller.accounts}
+        entries = self._bus.store.audit(people, _AUDIT_ROWS)
+        lines = [f"{time_of_day(e.time)}  {e.who}, on {e.title}: {e.what}" for e in entries]
+        return Card("Cancels, newest first" if lines else "No cancels yet", lines=tuple(lines))
+
+    def _offer(self, run: Run, caller: Caller) -> Reply:
+        cancel = self._check(run, caller)
+        return about(cancel) if cancel else Reply(offers.for_run(self._engine, run))
+
+    def _check(self, run: Run, caller: Caller) -> Cancel | None:
+        """Returns the cancel that is already under way, if there is one."""
+        self._authorise(caller, run.title, run.user)
+        if (cancel := self._desk.active_on(run.id)) and cancel.stage != "warning":
+            return cancel
+        if run.ended_at is not None:
+            self._refuse(caller, run.title, run.user, f"{run.title} has already ended.")
+        if not offers.modes(self._engine, run):
+            why = f"No collector or scheduler can stop {run.title} from here."
+            self._refuse(caller, run.title, run.user, why)
+        for target in ways.targets(run, self._cluster):
+            if target.node not in self._bus.collectors:
+                why = f"{target.node} is unreachable, and all of {run.title} must stop at once."
+                self._refuse(caller, run.title, run.user, why)
+        return None
+
+    def _job(self, typed: str) -> tuple[Queue | None, JobInfo | None]:
+        found = ((queue, queue.jobs.get(typed)) for queue in self._cluster.queues)
+        return next(((queue, job) for queue, job in found if job and not job.is_over), (None, None))
+
+    def _checked_job(self, job_id: str, caller: Caller) -> tuple[Queue, JobInfo]:
+        queue, job = self._job(job_id)
+        if queue is None or job is None:
+            raise CommandError(f"Job {job_id} is not in the queue. Nothing was changed.")
+        self._authorise(caller, offers.job_title(job), job.user)
+        return queue, job
+
+    def _authorise(self, caller: Caller, title: str, owner: str | None) -> None:
+        if not caller.may_control(owner):
+            self._refuse(caller, title, owner, not_allowed(caller, title, owner))
+        if self._engine.shadow:
+            self._refuse(caller, title, owner, "gpuward is in shadow mode, and cancels nothing.")
+
+    def _refuse(self, caller: Caller, title: str, owner: str | None, why: str) -> NoReturn:
+        entry = AuditEntry(self._bus.clock(), caller.name, f"was refused: {why}", title, owner)
+        self._bus.carry_out([entry])
+        raise CommandError(f"{why} Nothing was changed.")
+
+    def _carry_out(self, cancel: Cancel, changes: list[CancelChange]) -> Reply:
+        self._bus.carry_out(changes)
+        return about(cancel)
 
 
-def _advice(engine: Engine, run: Run, offered: list[Mode]) -> Iterator[str]:
-    if _is_stuck(engine, run):
-        yield "It is not running, so it probably cannot save."
-    if "save" in offered and not any(part.output_dirs for part in run.live_parts):
-        yield "Its output folder is unknown, so a save could not be verified."
-    if len(offered) > 1:
-        yield f"Recommended: {LABELS[offered[0]]}."
-    yield "Nothing stops until you choose."
-
-
-def _is_stuck(engine: Engine, run: Run) -> bool:
-    return run.suspended or bool(
-        {"stall", "failed"} & set(engine.alerts.firing_on(run_key(run.id)))
-    )
-
-
-def cancellable(engine: Engine, caller: Caller) -> Card:
-    """Bare `/cancel`."""
-    live = (run for run in engine.cluster.runs.values() if run.ended_at is None)
-    rows = [
-        (run.label, run.name, phrases.owner(run), phrases.place(run), phrases.step(run) or "-")
-        for run in live
-        if may_control(caller, run.user)
-    ]
-    if not rows:
-        return Card("There is no run that you may cancel", lines=("Usage: `/cancel RUN`",))
-    return Card(
-        "Which run? Type `/cancel RUN`", table=(("RUN", "NAME", "USER", "WHERE", "STEP"), *rows)
-    )
+def about(cancel: Cancel) -> Reply:
+    done_badly = cancel.stage == "done" and not cancel.succeeded
+    return Reply(report(cancel), failed=done_badly or cancel.stage == "asking", cancel=cancel.id)

@@ -20,7 +20,7 @@ def find_run(cluster: Cluster, typed: str) -> Run:
         return live[0]
     if live:
         candidates = [
-            f"{_unique_name(run)} ({phrases.owner(run)}'s {run.name} on {phrases.place(run)})"
+            f"{run.address} ({phrases.owner(run)}'s {run.name} on {phrases.place(run)})"
             for run in live[:_MOST_CANDIDATES]
         ]
         raise CommandError(
@@ -46,7 +46,8 @@ def _names(run: Run) -> set[str]:
     return {name.casefold() for name in every()}
 
 
-def _unique_name(run: Run) -> str:
-    """Independent trainings in one job share its id."""
-    first = run.parts[0]
-    return f"{first.node}:{first.pids[0]}" if first.pids else run.id
+def run_by_id(cluster: Cluster, run_id: str) -> Run:
+    """The run on a button. Its id holds its start time, so a reused pid is never it."""
+    if run := cluster.runs.get(run_id):
+        return run
+    raise CommandError("That run ended a while ago, and is no longer known. Nothing was changed.")

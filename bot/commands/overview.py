@@ -101,7 +101,7 @@ def _about(engine: Engine, run: Run) -> Row:
 def troubles(engine: Engine, run: Run) -> list[str]:
     """The rules that are firing on the run, and anything else that stops it."""
     firing = engine.alerts.firing_on(run_key(run.id))
-    cancelling = engine.cancels.active_on(run) is not None
+    cancelling = engine.cancels.active_on(run.id) is not None
     return [*firing, *["suspended"] * run.suspended, *["cancelling"] * cancelling]
 
 

@@ -6,8 +6,7 @@ import uuid
 from bot.bus import Bus
 from bot.cancel.machine import REQUEST_LIFE_S
 from bot.cards import Card
-from bot.commands.base import Caller
-from bot.commands.cancelling import authorise
+from bot.commands.base import Caller, CommandError, not_allowed
 from bot.state.run import Part, Run
 from collectors.requests import Glimpse, Peek
 
@@ -15,7 +14,8 @@ _MOST_PARTS = 8
 
 
 async def peek(bus: Bus, run: Run, caller: Caller) -> Card:
-    authorise(caller, run.user, run.title)
+    if not caller.may_control(run.user):
+        raise CommandError(not_allowed(caller, run.title, run.user))
     parts = run.parts[:_MOST_PARTS]
     glimpses = await asyncio.gather(*(_ask(bus, part) for part in parts))
     stacks = [

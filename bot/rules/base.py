@@ -25,6 +25,7 @@ class Finding:
     evidence: tuple[str, ...] = ()
     held_s: float | None = None  # for how long it has been so, if the rule knows
     wait_s: float | None = None  # for how long it must be, if not the rule's usual wait
+    final: bool = False  # if clear: announce it, and never judge this run by this rule again
     kind: str = ""  # if it changes, the old alert is over and a new one begins
     involves: tuple[Run, ...] = ()  # other runs whose owners should hear
     explains: tuple[Run, ...] = ()  # the runs on a node for which its alert inhibits others

@@ -39,37 +39,41 @@ _OTHER = ("an exception", "Its log has the traceback.")
 # With its GPUs busy it has probably caught the error, and is evaluating.
 _WHILE_BUSY_S = 15 * MINUTE
 _TIMES_LONGEST_SILENCE = 2.5
-# It may be printing, or loading its data after a traceback that was only a warning.
-_TIMES_LONGER_IN_DOUBT = 5
+_TIMES_LONGER_IF_PRINTING = 10
 
 
 class Failed(RunRule):
-    after: Duration = 120
+    after: Duration = 60
 
     # A hang that ends in a timeout is one story, told in the stall's thread.
     inhibited_by: ClassVar[tuple[str, ...]] = ("stall", "gpu_fault")
     judges_endings: ClassVar[bool] = True
 
-    @property
-    def wait_s(self) -> float:
-        return self.after
-
     def judge(self, run: Run, at: Moment) -> Finding:
         if run.ended_at is not None:
-            return _failed(run, "It has exited.", self.after) if run.outcome == "failed" else CLEAR
+            return _failed(run, "It has exited.", 0, 0) if run.outcome == "failed" else CLEAR
         if run.error is None or run.interactive or run.model_server:
             return Finding(Verdict.CLEAR, "It is making progress again.")
         rhythm = run.rhythm
         since_s = rhythm.watched_s - run.error.at_s
         state = f"It has made no progress in the {format_duration(since_s)} since, but still runs."
+        usual_s = _TIMES_LONGEST_SILENCE * rhythm.longest_silence.seconds
+        silent_s = min(since_s, _or(rhythm.since_output_s, since_s))
+        # At start-up, or unseen, it may be loading data after a traceback that was only a warning.
         if rhythm.resting and not run.cpu_is_busy:
-            silent_s = min(since_s, rhythm.quiet_s, _or(rhythm.since_output_s, since_s))
-            in_doubt_s = min(since_s, rhythm.quiet_s) / _TIMES_LONGER_IN_DOUBT
-            return _failed(run, state, max(silent_s * rhythm.started, in_doubt_s))
-        longest_s = max(_WHILE_BUSY_S, _TIMES_LONGEST_SILENCE * rhythm.longest_silence.seconds)
-        if rhythm.advances > 1 and min(since_s, rhythm.silence_s) >= longest_s:
-            return _failed(run, state, since_s)
-        return UNKNOWN if at.firing else CLEAR
+            since_s, wait_s = (
+                min(since_s, rhythm.quiet_s),
+                self.after * (1 if rhythm.started else 2),
+            )
+        elif not run.gpus and run.parts[0].from_afar:
+            wait_s = max(2 * self.after, usual_s)
+        elif rhythm.advances > 1 and min(since_s, rhythm.silence_s) >= max(_WHILE_BUSY_S, usual_s):
+            return _failed(run, state, since_s, 0)
+        else:
+            return UNKNOWN if at.firing else CLEAR
+        return _failed(
+            run, state, max(min(silent_s, since_s), since_s / _TIMES_LONGER_IF_PRINTING), wait_s
+        )
 
 
 def _or(seconds: float | None, otherwise: float) -> float:
@@ -84,6 +88,6 @@ def cause(run: Run) -> tuple[str, ...]:
     return f"Cause: {kind} ({run.error.kind}).", run.error.text, hint
 
 
-def _failed(run: Run, state: str, held_s: float) -> Finding:
+def _failed(run: Run, state: str, held_s: float, wait_s: float) -> Finding:
     headline = f"{phrases.whose(run)} has failed on {phrases.hosts(run)}"
-    return Finding(Verdict.BREACHED, headline, (*cause(run), state), held_s)
+    return Finding(Verdict.BREACHED, headline, (*cause(run), state), held_s, wait_s)

@@ -9,6 +9,7 @@ from bot.rules.nan_loss import NanLoss
 from bot.rules.node_down import NodeDown
 from bot.rules.overuse import Overuse
 from bot.rules.slow import Slow
+from bot.rules.speed_gate import SpeedGate
 from bot.rules.stall import Stall
 from bot.rules.time_limit import TimeLimit
 from collectors.settings import Section
@@ -24,6 +25,7 @@ class Rules(Section):
     slow: Slow = Slow()
     idle: Idle = Idle()
     nan_loss: NanLoss = NanLoss()
+    speed_gate: SpeedGate = SpeedGate()
     clash: Clash = Clash()
     disk_low: DiskLow = DiskLow()
     time_limit: TimeLimit = TimeLimit()

@@ -1,8 +1,5 @@
 """`time_limit`: the job's limit is near, and would throw away substantial work."""
 
-from itertools import pairwise
-from statistics import median
-
 from bot.clock import time_of_day
 from bot.rules.base import CLEAR, UNKNOWN, Finding, Moment, RunRule, Verdict
 from bot.state import phrases
@@ -45,8 +42,8 @@ class TimeLimit(RunRule):
 
 def _last_save_before(limit: float, run: Run, now: float) -> float:
     """By the rhythm of its saves so far."""
-    times = [run.started, *(s.at for s in run.training.saves if s.complete and s.at > run.started)]
-    gaps = [later - earlier for earlier, later in pairwise(times)]
-    if not gaps or (gap_s := median(gaps)) <= 0 or now - times[-1] > 2 * gap_s:
-        return times[-1]
-    return times[-1] + (limit - times[-1]) // gap_s * gap_s
+    save, gap_s = run.training.last_save, run.training.save_gap_s(run.started)
+    last = max(run.started, save.at if save else 0)
+    if not gap_s or now - last > 2 * gap_s:
+        return last
+    return last + (limit - last) // gap_s * gap_s

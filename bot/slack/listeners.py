@@ -10,11 +10,9 @@ from xml.sax.saxutils import unescape
 
 from slack_bolt.async_app import AsyncAck
 
-from bot.cancel.report import CALL_OFF, STOP_NOW
 from bot.cards import Card, Reply
 from bot.commands.base import Caller
-from bot.commands.cancelling import LABELS
-from bot.commands.router import Commands
+from bot.commands.router import ANSWERS, Commands
 from bot.config import SlackSettings
 from bot.slack.api import BAD_BLOCKS, Json, RefusedError, SlackApi, SlackError, UncertainError
 from bot.slack.blocks import render, render_plainly
@@ -78,7 +76,7 @@ class Listeners:
         )
         # A private question gives way to its answer. A shared message must stay as it is.
         is_private = body["container"].get("is_ephemeral", False)
-        replaces = is_private and pressed in (*LABELS, STOP_NOW, CALL_OFF)
+        replaces = is_private and pressed in ANSWERS
         await url.send(reply.card, {"replace_original": replaces})
         if replaces and reply.cancel:
             with suppress(TimeoutError):

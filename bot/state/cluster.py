@@ -33,7 +33,7 @@ class Cluster:
         self.queues = Queues()
         self._roster = Roster(site, self.nodes, self.queues)
         self.runs = self._roster.runs
-        self.take_ended = self._roster.take_ended
+        self.take_ended, self.in_job = self._roster.take_ended, self._roster.in_job
         self._block_s, self._silent_node_s = block_s, silent_node_s
 
     def restore(self, nodes: Iterable[Node], runs: Iterable[Run], now: float) -> None:

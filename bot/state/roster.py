@@ -41,6 +41,11 @@ class Roster:
             elif not run.concluded:
                 self._ended.append(run)
 
+    def in_job(self, user: str | None, job: str | None) -> list[Run]:
+        """The live runs in one job."""
+        runs = self._by_key.get((user, f"job {job}"), ())
+        return [run for run in runs if run.ended_at is None]
+
     def knows(self, part_id: str) -> bool:
         return part_id in self._by_part
 
@@ -72,6 +77,11 @@ class Roster:
             run.command, run.started = event.command or run.command, event.started or run.started
             run.group, run.interactive = event.group, event.interactive
             run.quiet, run.stall_after_s = event.tuning.quiet, event.tuning.stall_after_s
+            run.keep_under_s, run.cancel_over_s = (
+                event.tuning.keep_under_s,
+                event.tuning.cancel_over_s,
+            )
+            run.auto_cancel, run.log_in_doubt = event.tuning.auto_cancel, event.log_in_doubt
             _, job = self._queues.find(event.job, node.name)
             run.job = job.id if job else event.job
             run.job_nodes = list(job.gpus) if job and event.from_afar else run.job_nodes

@@ -61,6 +61,12 @@ class Run:
     outsider: bool = False  # not one of the users whom this site's alerts are for
     quiet: bool = False
     stall_after_s: float | None = None
+    keep_under_s: float | None = None
+    cancel_over_s: float | None = None
+    auto_cancel: list[str] = field(default_factory=list)  # the rules that its owner named
+    log_in_doubt: bool = False
+    spared: list[str] = field(default_factory=list)  # rules whose policy has had its one attempt
+    settled: list[str] = field(default_factory=list)  # rules that have had their last word on it
     parts: list[Part] = field(default_factory=list)
     reporter: str | None = None  # the part whose progress counts
     gpus: dict[str, GpuUse] = field(default_factory=dict)  # by node and UUID
@@ -98,8 +104,13 @@ class Run:
     @property
     def label(self) -> str:
         """What people type to name it."""
+        return self.job or self.address
+
+    @property
+    def address(self) -> str:
+        """Unlike its label, which trainings in one job share, this is its own."""
         first = self.parts[0]
-        return self.job or (f"{first.node}:{first.pids[0]}" if first.pids else self.id)
+        return f"{first.node}:{first.pids[0]}" if first.pids else self.id
 
     @property
     def title(self) -> str:

@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from statistics import median
 
 from bot.state.rhythm import Rhythm
 from bot.state.speed import Speed
 from collectors.events import CheckpointEvent, EpochEvent, ProgressEvent
 
+TRIAL_EPOCHS = 5
+_FIRST_TRIAL_EPOCH = 2  # earlier ones include compiling
 _KEPT_SAVES = 16
 
 
@@ -33,6 +37,8 @@ class Training:
     restarts: int = 0  # of the step count
     ended_epoch: float | None = None
     epoch_s: float | None = None
+    trial_epochs: int = 0  # this run's own, from the second on
+    trial_times: list[float] = field(default_factory=list)  # the last few of them
     steps: Speed = field(default_factory=Speed)
     epochs: Speed = field(default_factory=Speed)
     saves: list[Save] = field(default_factory=list)  # oldest first
@@ -65,6 +71,13 @@ class Training:
     def eta_s(self) -> float | None:
         rate, left = self.steps.recent, self.steps_left
         return left / rate if rate and left is not None else None
+
+    def save_gap_s(self, started: float) -> float | None:
+        """How long it usually goes between saves."""
+        times = [started, *(save.at for save in self.saves if save.complete and save.at > started)]
+        gaps = [later - earlier for earlier, later in pairwise(times)]
+        # The first gap includes start-up, or saves that are no longer remembered.
+        return median(gaps[1:] or gaps) if gaps else None
 
     def steps_since(self, save: Save | None) -> int | None:
         """The steps that stopping now would lose, if the two counts can be compared."""
@@ -117,6 +130,7 @@ class Training:
     def note_epoch(self, event: EpochEvent, rhythm: Rhythm, block_s: float) -> None:
         if event.epoch == self.ended_epoch:
             return
+        self._note_trial(event)
         first, self.ended_epoch = self.ended_epoch is None, event.epoch
         self.epoch = max(event.epoch, self.epoch or 0)
         self.logs_progress = True
@@ -131,6 +145,20 @@ class Training:
         else:
             rhythm.note_progress()
             rhythm.note_landmark()
+
+    def _note_trial(self, event: EpochEvent) -> None:
+        if self.ended_epoch is not None and event.epoch < self.ended_epoch:
+            self.trial_epochs, self.trial_times = (
+                0,
+                [],
+            )  # a new life, or a collector repeating itself
+        if (
+            event.seconds
+            and event.epoch >= _FIRST_TRIAL_EPOCH
+            and (event.own or not event.historic)
+        ):
+            self.trial_epochs += 1
+            self.trial_times = [*self.trial_times[1 - TRIAL_EPOCHS :], event.seconds]
 
     def note_checkpoint(self, event: CheckpointEvent, rhythm: Rhythm, block_s: float) -> None:
         at = event.time - (event.age_s or 0)

@@ -1,13 +1,15 @@
 """Storing what the engine decides and knows."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import astuple
+from itertools import islice, starmap
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter
 
 from bot.alerts.alert import Alert, AlertChange
-from bot.cancel.record import Cancel
+from bot.cancel.record import AuditEntry, Cancel
 from bot.cards import Notice
 from bot.engine import Change, Memory
 from bot.state.cluster import Cluster
@@ -19,6 +21,7 @@ from collectors.units import DAY
 T = TypeVar("T")
 
 _RETENTION_S = 30 * DAY
+_AUDIT_RETENTION_S = 365 * DAY
 # A dataclass takes its settings from what holds it, hence the tuples. A loss can be NaN.
 _CODECS: dict[type, TypeAdapter[Any]] = {
     kind: TypeAdapter(tuple[kind], config=ConfigDict(ser_json_inf_nan="strings"))  # type: ignore[valid-type]
@@ -54,6 +57,8 @@ class Store:
                     row = (change.id, closed_at, _encode(change))
                     self._db.execute("REPLACE INTO cancels VALUES (?, ?, ?)", row)
                     self._save_subject(cluster, change.run, (t.node for t in change.targets))
+                elif isinstance(change, AuditEntry):
+                    self._db.execute("INSERT INTO audit VALUES (?, ?, ?, ?, ?)", astuple(change))
                 elif isinstance(change, AlertChange):
                     alert = change.alert
                     row = (alert.id, alert.resolved_at, _encode(alert))
@@ -68,7 +73,14 @@ class Store:
             self._save(cluster.nodes.values(), cluster.runs.values())
             self._db.execute("DELETE FROM alerts WHERE closed_at < ?", (now - _RETENTION_S,))
             self._db.execute("DELETE FROM cancels WHERE closed_at < ?", (now - _RETENTION_S,))
+            self._db.execute("DELETE FROM audit WHERE time < ?", (now - _AUDIT_RETENTION_S,))
             self.messages.forget_before(now - _RETENTION_S)
+
+    def audit(self, people: Collection[str] | None, most: int) -> list[AuditEntry]:
+        """The newest entries; with `people`, only those by them or about their runs."""
+        entries = starmap(AuditEntry, self._db.execute("SELECT * FROM audit ORDER BY rowid DESC"))
+        theirs = (e for e in entries if people is None or e.who in people or e.owner in people)
+        return list(islice(theirs, most))
 
     def _save_subject(self, cluster: Cluster, run: str | None, names: Iterable[str]) -> None:
         nodes = [cluster.nodes[name] for name in names if name in cluster.nodes]

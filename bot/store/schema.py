@@ -17,6 +17,7 @@ MIGRATIONS = (
         ts TEXT
     );
     CREATE INDEX unsent_messages ON messages (revision) WHERE sent_revision < revision;
+    CREATE TABLE audit (time REAL NOT NULL, who TEXT, what TEXT, title TEXT, owner TEXT);
     CREATE TABLE channels (name TEXT PRIMARY KEY, id TEXT NOT NULL);
     """,
 )

@@ -1,9 +1,11 @@
 """Opening users' files. Call these in a `Lane` that has the owner's rights."""
 
+import ctypes
 import errno
 import os
 import re
 import stat
+import struct
 from contextlib import suppress
 from dataclasses import dataclass
 from io import FileIO
@@ -12,6 +14,8 @@ from pathlib import Path
 from collectors.host.processes import read_link, read_proc, read_process
 
 _MOST_LINKS = 40
+
+_AT_FDCWD, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET = -100, 0x800, 256, 80
 
 
 def open_regular(path: str | Path) -> FileIO:
@@ -130,3 +134,14 @@ def _mounts(pid: int) -> list[_Mount]:
 def printable(path: str | Path) -> str:
     """File names are bytes. Those that are not UTF-8 would break JSON."""
     return os.fsencode(path).decode(errors="replace")
+
+
+def born_at(path: Path) -> float | None:
+    """When a file was created, where its file system says. Python's `stat` does not ask."""
+    answer = ctypes.create_string_buffer(_STATX_BYTES)
+    statx = getattr(ctypes.CDLL(None), "statx", None)
+    if statx is None or statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, answer) != 0:
+        return None
+    (given,) = struct.unpack_from("I", answer)
+    seconds, nanoseconds = struct.unpack_from("qI", answer, _BTIME_OFFSET)
+    return seconds + nanoseconds / 1e9 if given & _STATX_BTIME and seconds else None

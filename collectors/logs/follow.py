@@ -50,13 +50,15 @@ def follow(
     *,
     name: Path | None = None,
     skip_existing: bool = False,
+    all_new: bool = False,
 ) -> Follower:
     """Open a log or an event file, or raise OSError.
 
     `path` may be /proc/PID/fd/1, with the file's ordinary path as `name`. What the file holds at
-    the first poll is history: it gives no error, interruption or end.
+    the first poll is history: it gives no error, interruption or end, unless it is `all_new`.
     """
     follower = _FileFollower(path, name or path, patterns)
+    follower.attached = all_new
     if skip_existing:
         follower.skip_to_end()
     return follower
@@ -79,13 +81,13 @@ class _FileFollower:
         self._file = open_regular(path)
         self._offset = 0
         self._mark = b""  # the bytes before the offset: if they change, the file was rewritten
-        self._attached = False
+        self.attached = False
 
     def poll(self) -> bool:
-        if not self._attached:
+        if not self.attached:
             found = self.read_new(_HISTORY_BYTES, _POLL_S)
             self._reader.mark_history()
-            self._attached = True
+            self.attached = True
             return found
         found = self.read_new(_POLL_BYTES, _POLL_S)
         return (self._rotate() and self.read_new(_POLL_BYTES, _POLL_S)) or found

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from collectors.events import Job, RunEvent, Tuning
 from collectors.host.masking import mask
 from collectors.host.owners import Owner, user_name
-from collectors.runs.clues import Clues, log_at, matching_logs
+from collectors.runs.clues import Clues, log_at, named_log
 from collectors.runs.walk import logs_in
 
 _MOST_LOGS_IN_FOLDER = 3
@@ -32,12 +32,13 @@ class FileSubject:
     started: float
     job: Job | None = None
     hints: Hints = field(default_factory=Hints)
+    from_the_start: bool = False
     group: str | None = None
 
     @classmethod
-    def of_job(cls, job: Job, hints: Hints | None = None) -> "FileSubject":
+    def of_job(cls, job: Job, hints: Hints, *, from_the_start: bool) -> "FileSubject":
         started = job.started or 0
-        return cls(f"job:{job.id}:{started:.0f}", started, job, hints or Hints())
+        return cls(f"job:{job.id}:{started:.0f}", started, job, hints, from_the_start)
 
     @property
     def owner(self) -> Owner:
@@ -74,12 +75,15 @@ class FileSubject:
         job, hints = self.job, self.hints
         named = [hints.output_dir] if hints.output_dir else []
         working = Path(job.workdir) if job and job.workdir else hints.log and hints.log.parent
-        if hints.log:
-            matches = matching_logs(hints.log, self.owns_since)
-            return Clues(matches, True, named, search_dir=working)
         logs = [log for path in (job.logs if job else ()) for log in log_at(Path(path))]
+        if hints.log:
+            # A job can fail before its training log appears.
+            chosen = named_log(hints.log, self.owns_since)
+            ours = {log.id for log in (*chosen.logs, *chosen.matches)}
+            errors = [replace(log, errors_only=True) for log in logs if log.id not in ours]
+            return Clues([*chosen.logs, *errors], chosen.matches, named, search_dir=working)
         for folder in dict.fromkeys([*named, *known_dirs]):
             logs += [x for x in logs_in(folder) if x.written > self.owns_since][
                 :_MOST_LOGS_IN_FOLDER
             ]
-        return Clues(logs, False, named, search_dir=working)
+        return Clues(logs, (), named, search_dir=working)

@@ -24,6 +24,7 @@ class LogFile:
     path: Path  # to open it by; one under /proc also reaches into containers
     name: Path  # its ordinary name
     written: float
+    errors_only: bool = False  # its numbers do not count
 
     @property
     def is_text(self) -> bool:
@@ -33,10 +34,11 @@ class LogFile:
 @dataclass(frozen=True)
 class Clues:
     logs: Sequence[LogFile] = ()  # the likeliest first
-    one_log: bool = False  # they are a pattern's matches, newest first, and only one is the run's
+    matches: Sequence[LogFile] = ()  # of a glob, newest first; only one is the run's
     named_dirs: Sequence[Path] = ()  # the owner said that its output goes here
     own_dirs: Sequence[Path] = ()  # a file that only this run writes is here
     search_dir: Path | None = None  # its checkpoints may be below, among other runs'
+    hooked: bool = False  # it uses gpuward's hook
 
 
 class Subject(Protocol):
@@ -51,6 +53,10 @@ class Subject(Protocol):
     @property
     def owns_since(self) -> float:
         """A log last written before this is an earlier run's."""
+
+    @property
+    def from_the_start(self) -> bool:
+        """Whether a log that began with the run is all news, even on attaching."""
 
     @property
     def owner(self) -> Owner: ...
@@ -78,10 +84,10 @@ def log_at(path: Path, name: Path | None = None) -> Iterator[LogFile]:
             yield LogFile((about.st_dev, about.st_ino), path, name or path, about.st_mtime)
 
 
-def matching_logs(pattern: Path, since: float) -> list[LogFile]:
-    """The file of that very name, or else a glob's matches written since then, newest first."""
+def named_log(pattern: Path, since: float) -> Clues:
+    """The file of that very name, or else a glob's matches that were written since then."""
     if exact := list(log_at(pattern)):
-        return exact
+        return Clues(exact)
     paths = islice(glob.iglob(str(pattern), recursive=True), _MOST_MATCHES)  # noqa: PTH207
-    logs = (log for path in paths for log in log_at(Path(path)) if log.written >= since)
-    return sorted(logs, key=lambda log: -log.written)
+    logs = {log.id: log for path in paths for log in log_at(Path(path)) if log.written >= since}
+    return Clues(matches=sorted(logs.values(), key=lambda log: -log.written))

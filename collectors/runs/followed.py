@@ -128,6 +128,7 @@ class FollowedRuns:
             "logs": list(view.logs.values()),
             "output_dirs": [printable(folder) for folder in view.output_dirs],
             "blind_spots": [*about.blind_spots, *view.blind_spots],
+            "log_in_doubt": view.log_in_doubt,
             "on_sigterm": _on_sigterm(about.on_sigterm, view.trainer),
         }
         event = about.model_copy(update=seen)
@@ -140,8 +141,8 @@ class FollowedRuns:
 
 def _on_sigterm(by_its_signals: OnSigterm, trainer: str | None) -> OnSigterm:
     """What catching SIGTERM means depends on the trainer."""
-    if by_its_signals == "unknown" and trainer == "huggingface":
-        return "saves"  # it catches the signal only for a just-in-time checkpoint
+    if by_its_signals == "unknown" and trainer in ("huggingface", "hook"):
+        return "saves"  # these catch the signal only in order to save
     if by_its_signals == "unknown" and trainer == "lightning":
         return "saves_nothing"
     return by_its_signals

@@ -1,5 +1,6 @@
 """This node's part of a run."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -16,7 +17,6 @@ from collectors.units import parse_duration
 _MOST_COMMAND_CHARACTERS = 1000
 _MOST_NAME_CHARACTERS = 80
 _NO = ("0", "false", "f", "no", "n", "off")
-_UNTELLING_JOB_NAMES = frozenset({"bash", "sh", "zsh", "wrap", "interactive", "sbatch", "STDIN"})
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,31 @@ class LocalRun:
 
     def variable(self, name: str) -> str | None:
         """One of the owner's GPUWARD_ variables."""
-        return _variable(self.main, name)
+        return self.main.environ.get(f"GPUWARD_{name}", "").strip() or None
 
     @property
     def tuning(self) -> Tuning:
-        quiet = (self.variable("QUIET") or "0").lower() not in _NO
+        return Tuning(
+            stall_after_s=self._seconds("STALL_AFTER"),
+            keep_under_s=self._seconds("KEEP_UNDER"),
+            cancel_over_s=self._seconds("CANCEL_OVER"),
+            auto_cancel=re.findall(r"[a-z_]+", (self.variable("AUTO_CANCEL") or "").lower())[:20],
+            quiet=(self.variable("QUIET") or "0").lower() not in _NO,
+        )
+
+    @property
+    def unread_variables(self) -> list[str]:
+        """A sentence for each variable that is set and makes no sense."""
+        return [
+            f'GPUWARD_{name} is ignored: it must be a duration, such as "90s" or "20m".'
+            for name in ("STALL_AFTER", "KEEP_UNDER", "CANCEL_OVER")
+            if self.variable(name) and self._seconds(name) is None
+        ]
+
+    def _seconds(self, name: str) -> float | None:
         with suppress(ValueError):
-            after_s = parse_duration(self.variable("STALL_AFTER"))
-            return Tuning(stall_after_s=after_s or None, quiet=quiet)
-        return Tuning(quiet=quiet)
+            return parse_duration(self.variable(name)) or None
+        return None
 
 
 def run_id(node: str, root: Process) -> str:
@@ -73,7 +89,7 @@ def describe(
         main=main,
         ranks=tuple(ranks),
         user=user_name(root.uid),
-        name=_clean(mask(_name(main, job)), _MOST_NAME_CHARACTERS),
+        name=_clean(mask(commands.run_name(main, in_job=job is not None)), _MOST_NAME_CHARACTERS),
         command=_clean(mask_command(main.argv[:200]), _MOST_COMMAND_CHARACTERS),
         started=round(now - root.age_s, 2),
         interactive=commands.is_interactive(main),
@@ -94,20 +110,6 @@ def sigterm_effect(run: LocalRun, ranks: list[Stat]) -> OnSigterm:
     value = commands.option(run.main.argv, {"enable_jit_checkpoint"}) or "true"
     turned_off = value.lower() in _NO or "--no_enable_jit_checkpoint" in run.main.argv
     return "saves" if ranks and asks_for_jit and not turned_off else "unknown"
-
-
-def _variable(process: Process, name: str) -> str | None:
-    return process.environ.get(f"GPUWARD_{name}", "").strip() or None
-
-
-def _name(main: Process, job: Membership | None) -> str:
-    job_name = main.environ.get("SLURM_JOB_NAME") or main.environ.get("JOB_NAME")
-    return (
-        _variable(main, "RUN_NAME")
-        or commands.option(main.argv, {"run_name", "exp_name", "experiment_name"})
-        or (job_name if job and job_name not in _UNTELLING_JOB_NAMES else None)
-        or commands.program(main.argv)
-    )
 
 
 def _clean(text: str, most: int) -> str:

@@ -1,17 +1,18 @@
 """Finding a local run's logs and output folders without being told."""
 
+import os
 import re
 import socket
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from collectors.events import RunEvent
-from collectors.host.files import as_seen_by
+from collectors.host.files import as_seen_by, read_whole
 from collectors.host.owners import Owner
 from collectors.host.processes import is_open_for_writing, open_files, read_proc
 from collectors.runs import commands
-from collectors.runs.clues import Clues, LogFile, log_at, matching_logs
+from collectors.runs.clues import Clues, LogFile, log_at, named_log
 from collectors.runs.local import LocalRun
 from collectors.runs.streams import destinations, held_open
 from collectors.runs.walk import LOG_NAME, event_files, logs_in
@@ -35,6 +36,7 @@ class ProcessSubject:
 
     run: LocalRun
     job_logs: Sequence[str] = ()  # what its scheduler says, for when srun pipes the output away
+    from_the_start: bool = False
 
     @property
     def id(self) -> str:
@@ -70,6 +72,7 @@ class ProcessSubject:
             pids=[process.pid for process in run.processes],
             job=run.job and run.job.job,
             group=run.group,
+            blind_spots=run.unread_variables,
             on_sigterm=run.on_sigterm,
             tuning=run.tuning,
         )
@@ -86,10 +89,12 @@ class ProcessSubject:
     def clues(self, known_dirs: Sequence[Path]) -> Clues:
         run = self.run
         named = self._paths(run.variable("OUTPUT_DIR") or self._option(_OUTPUT_OPTIONS))
-        working = self._paths(".")
+        hooked = self._paths(self._hook_folder())
+        named, working = hooked or named, self._paths(".")
+        cwd = next(iter(working), None)
         if chosen := self._paths(run.variable("LOG")):
-            matches = matching_logs(chosen[0], run.started)
-            return Clues(matches, True, named, search_dir=next(iter(working), None))
+            clues = named_log(chosen[0], run.started)
+            return replace(clues, named_dirs=named, search_dir=cwd, hooked=bool(hooked))
         logs = list(self._streams()) or [x for p in self.job_logs for x in log_at(Path(p))]
         logs += self._open_logs()
         for folder in known_dirs:
@@ -98,7 +103,15 @@ class ProcessSubject:
         events = [log for path in event_files(places) if self._wrote(path) for log in log_at(path)]
         # Lightning keeps its checkpoints beside its events.
         own = [x.name.parent for x in events if x.name.parent.name.startswith("version_")]
-        return Clues([*logs, *events], False, named, own, next(iter(working), None))
+        return Clues([*logs, *events], (), named, own, cwd, bool(hooked))
+
+    def _hook_folder(self) -> str | None:
+        """The module that `gpuward hook` prints says where it saves, in a file with no name."""
+        pid = (self.run.ranks[0] if self.run.ranks else self.run.root).pid
+        for fd, target in open_files(pid).items():
+            if target.startswith("/memfd:gpuward-hook"):
+                return os.fsdecode(read_whole(f"/proc/{pid}/fd/{fd}", 4096) or b"").strip() or None
+        return None
 
     def _option(self, names: frozenset[str]) -> str | None:
         return commands.option(self.run.main.argv, names)

@@ -5,19 +5,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from collectors.host.files import printable
+from collectors.host.files import born_at, printable
 from collectors.logs.follow import Follower, follow
 from collectors.logs.reading import Reading
-from collectors.runs.clues import FileId, LogFile
+from collectors.runs.clues import FileId, LogFile, Subject
 
 _MOST_LOGS = 8
-_CLOCK_SLACK_S = 2
+_CLOCK_SLACK_S = 0.5
 
 
 @dataclass
 class _Log:
     file: LogFile
     follower: Follower
+    born_with_run: bool | None  # None: its file system does not say
+    lay_still: bool  # since before the run, so what it held was passed over
     reading: Reading = field(default_factory=Reading)
     polled: bool = False
     shared: bool = False  # other runs write to it too, so its steps are nobody's
@@ -27,10 +29,16 @@ class LogSet:
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns
         self._logs: dict[FileId, _Log] = {}
+        self._match: FileId | None = None
+        self._rival_matches = False
 
     @property
     def names(self) -> dict[FileId, str]:
-        return {key: printable(log.file.name) for key, log in self._logs.items()}
+        return {
+            key: printable(log.file.name)
+            for key, log in self._logs.items()
+            if not log.file.errors_only
+        }
 
     @property
     def problems(self) -> list[str]:
@@ -44,29 +52,52 @@ class LogSet:
             *{each: 0 for log in self._logs.values() for each in log.follower.problems},
         ]
 
-    def add(self, files: Iterable[LogFile], started: float) -> None:
+    @property
+    def holds_only_this_run(self) -> bool:
+        return all(log.born_with_run for log in self._logs.values() if log.reading.epoch_times)
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether a glob's match could be another job's log."""
+        log = self._logs.get(self._match) if self._match else None
+        if log is None or log.born_with_run is not False:
+            return self._rival_matches
+        # It was there before the job. It is this job's if it lay still until its epochs began anew.
+        epochs = log.reading.epoch_times
+        return self._rival_matches or not log.lay_still or bool(epochs and epochs[0][0] > 1)
+
+    def add(self, files: Iterable[LogFile], subject: Subject) -> None:
+        since = subject.owns_since - _CLOCK_SLACK_S
         for file in files:
             # A follower keeps up with rotation by itself.
             known = any(file.name == log.file.name for log in self._logs.values())
-            if not known and file.id not in self._logs and len(self._logs) < _MOST_LOGS:
-                earlier_runs = file.written < started - _CLOCK_SLACK_S
-                with suppress(OSError):
-                    follower = follow(
-                        file.path, self._patterns, name=file.name, skip_existing=earlier_runs
-                    )
-                    self._logs[file.id] = _Log(file, follower)
+            if known or file.id in self._logs or len(self._logs) >= _MOST_LOGS:
+                continue
+            born, lay_still = born_at(file.path), file.written < since
+            born_with_run = None if born is None else born >= since and not lay_still
+            with suppress(OSError):
+                follower = follow(
+                    file.path,
+                    self._patterns,
+                    name=file.name,
+                    skip_existing=lay_still,
+                    all_new=bool(born_with_run) and subject.from_the_start,
+                )
+                self._logs[file.id] = _Log(file, follower, born_with_run, lay_still)
 
-    def choose(self, newest_first: Sequence[LogFile], started: float) -> None:
-        """Follow one of a pattern's matches, and move to a newer one once that has gone quiet."""
-        if not newest_first or newest_first[0].id in self._logs:
+    def choose(self, newest_first: Sequence[LogFile], subject: Subject) -> None:
+        """Follow one of a glob's matches, and move to a newer one once that has gone quiet."""
+        self._rival_matches = subject.in_job and len(newest_first) > 1
+        if not newest_first or newest_first[0].id == self._match:
             return
-        written = {file.id: file.written for file in newest_first}
-        for key, log in list(self._logs.items()):
-            if written.get(key, log.file.written) != log.file.written:
-                log.file = replace(log.file, written=written[key])
+        if self._match and (log := self._logs.get(self._match)):
+            now = next((file for file in newest_first if file.id == self._match), log.file)
+            if now.written != log.file.written:
+                log.file = now
                 return
-            self._logs.pop(key).follower.close()
-        self.add(newest_first[:1], started)
+            self._logs.pop(self._match).follower.close()
+        self._match = newest_first[0].id
+        self.add(newest_first[:1], subject)
 
     def attach(self, shared: Collection[FileId]) -> bool:
         """Take in what newly added logs already hold, and say whether there were any."""
@@ -87,7 +118,9 @@ class LogSet:
         with suppress(OSError):  # a stale NFS handle costs that log alone
             grew = log.follower.poll()
             if grew or final:
-                log.reading = log.follower.reading(final)
+                found = log.follower.reading(final)
+                only_errors = Reading(error=found.error, interrupted=found.interrupted)
+                log.reading = only_errors if log.file.errors_only else found
             return grew
         return False
 

@@ -21,9 +21,6 @@ from collectors.runs import commands
 from collectors.runs.grouping import find_ranks, find_root
 from collectors.runs.local import LocalRun, describe, run_id, sigterm_effect
 
-# MPS holds memory on its clients' behalf.
-_NOT_RUNS = frozenset({"nvidia-cuda-mps-server", "Xorg", "Xwayland", "nv-hostengine"})
-
 
 @dataclass(frozen=True)
 class Census:
@@ -88,7 +85,7 @@ class RunTracker:
 
     def _admit(self, pid: int, on_gpus: dict[int, float]) -> None:
         process = read_process(pid) if pid != os.getpid() else None
-        if process and commands.program(process.argv) not in _NOT_RUNS:
+        if process and not commands.serves_gpus(process):
             self._members[process.id] = (process, find_root(process, on_gpus))
 
     def _regroup(self, now: float) -> None:

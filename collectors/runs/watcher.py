@@ -37,6 +37,9 @@ _NO_PROGRESS = (
     "Its log shows no step or epoch yet. If it should, run Python with `-u`, or check the log "
     "with `gpuward inspect`."
 )
+_IN_DOUBT = (
+    "Its log could be another job's, so no speed gate acts on it. Name the one file, not a glob."
+)
 _NO_FOLDER = (
     "No checkpoint of its own has been seen. If it saves outside its working folder, start it "
     "with GPUWARD_OUTPUT_DIR set."
@@ -59,6 +62,7 @@ class View:
     claims: tuple[Path, ...] = ()
     blind_spots: tuple[str, ...] = ()
     trainer: str | None = None
+    log_in_doubt: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class RunWatcher:
         self._search_at = 0.0
         self._active_at = time.monotonic()
         self._told_error: Fault | None = None
-        self._error_stands = False
+        self._error_stands = self._hooked = False
         self._told_free: int | None = None
         self._last_lines: list[str] | None = None
 
@@ -124,16 +128,18 @@ class RunWatcher:
         self._attached_at = self._attached_at or now
         self._search_at = now + min(_LONGEST_SEARCH_GAP_S, (now - self._attached_at) / 10)
         clues = subject.clues(self._folders.known)
-        (self._logs.choose if clues.one_log else self._logs.add)(clues.logs, subject.owns_since)
+        self._logs.choose(clues.matches, subject)
+        self._logs.add(clues.logs, subject)
+        self._hooked = clues.hooked
         self._folders.note(clues)
 
     def _log_events(self, head: Head) -> Iterator[Event]:
         before, now = self.reading, self._logs.reading
         self.reading = now
-        known_epochs = dict(before.epoch_times)
-        for epoch, seconds in now.epoch_times:
-            if epoch not in known_epochs:
-                yield EpochEvent(**head, epoch=epoch, seconds=seconds)
+        for epoch, seconds in _new_epochs(before, now):
+            yield EpochEvent(
+                **head, epoch=epoch, seconds=seconds, own=self._logs.holds_only_this_run
+            )
         # By their text, since NaN is not equal to itself.
         if moved := repr(_position(now)) != repr(_position(before)):
             # A bar is drawn once more on the way out, which its own log's reader knows.
@@ -152,7 +158,8 @@ class RunWatcher:
         error = _as_error(now.error)
         if error and (now.error != self._told_error or (moved and self._error_stands)):
             self._error_stands = True
-            yield ErrorEvent(**head, error=error)
+            # The reader gives none from history.
+            yield ErrorEvent(**Head(**{**head, "historic": False}), error=error)
         self._told_error = now.error
 
     def _file_events(self, subject: Subject, head: Head, shared: Shared) -> Iterator[Event]:
@@ -195,10 +202,18 @@ class RunWatcher:
             blind_spots.append(_NO_LOG)
         elif not blind_spots and _position(reading) == _position(Reading()):
             blind_spots.append(_NO_PROGRESS)
+        blind_spots += [_IN_DOUBT] * self._logs.in_doubt
         blind_spots += [_NO_FOLDER] * (not folders)
         layouts = [each.layout for each in self.checkpoints]
         trainer = reading.trainer or (layouts[-1] if layouts else None)
-        self.view = View(logs, tuple(folders), self._folders.claims, tuple(blind_spots), trainer)
+        self.view = View(
+            logs,
+            tuple(folders),
+            self._folders.claims,
+            tuple(blind_spots),
+            "hook" if self._hooked else trainer,
+            self._logs.in_doubt,
+        )
 
     def _ending(self, subject: Subject, head: Head) -> RunEndedEvent:
         alone = () if subject.in_job or self._folders.is_crowded else self._folders.claims
@@ -216,6 +231,13 @@ class RunWatcher:
 
 def _as_error(fault: Fault | None) -> RunError | None:
     return None if fault is None else RunError(kind=fault.kind, text=fault.text)
+
+
+def _new_epochs(before: Reading, now: Reading) -> list[tuple[float, float]]:
+    last = before.epoch_times[-1][0] if before.epoch_times else None
+    if last is None or not now.epoch_times or now.epoch_times[-1][0] < last:  # it began again
+        return [each for each in now.epoch_times if each not in before.epoch_times]
+    return [each for each in now.epoch_times if each[0] > last]
 
 
 def _position(reading: Reading) -> tuple[object, ...]:

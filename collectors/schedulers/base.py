@@ -40,5 +40,8 @@ class Scheduler(Protocol):
     async def job(self, job_id: str) -> Job | None:
         """One job in full; None if the scheduler says that it knows no such job."""
 
-    async def end(self, job_id: str, user: str) -> None:
-        """Cancel exactly that job or array task, if it is that user's. Read the state back."""
+    async def end(self, job_id: str, user: str, *, abruptly: bool = False) -> None:
+        """Cancel exactly that job or array task, if it is that user's. Read the state back.
+
+        `abruptly`: with no SIGTERM, which would start a save that is then cut short.
+        """

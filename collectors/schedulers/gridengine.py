@@ -103,7 +103,8 @@ class GridEngine:
             last, record, deleted=departure.deleted if departure else job_id in self._deleted
         )
 
-    async def end(self, job_id: str, user: str) -> None:
+    async def end(self, job_id: str, user: str, *, abruptly: bool = False) -> None:
+        """qdel is always abrupt."""
         if not _ID.fullmatch(job_id):  # qdel would take it for a job's name
             raise SchedulerError(f"{job_id!r} is not a Grid Engine job id, so nothing was deleted.")
         found = await self._find(job_id, refuse_arrays=True)

@@ -25,6 +25,7 @@ _UNWANTED = {
     "scontrol": "FEDERATION SIBLING",
 }
 _UNKNOWN_JOB = "Invalid job id specified"
+_SIGVTALRM = 26
 _MOST_SINGLE_QUERIES = 10
 _MOST_TRIES = 3
 _MOST_REMEMBERED = 1000
@@ -78,7 +79,7 @@ class Slurm:
             await self._read_one(row)
         return self._in_full(row)
 
-    async def end(self, job_id: str, user: str) -> None:
+    async def end(self, job_id: str, user: str, *, abruptly: bool = False) -> None:
         if not _ID.fullmatch(job_id) or "..." in job_id:
             raise SchedulerError(f"{job_id!r} is not a Slurm job id, so nothing was cancelled.")
         row = await self._find(job_id)
@@ -92,6 +93,10 @@ class Slurm:
         # Given --user, scancel takes one waiting task to mean every task that waits with it.
         waiting_task = row.job.state == "pending" and _TASK.fullmatch(row.job.id)
         guard = [] if waiting_task else [f"--user={user}"]
+        if abruptly and row.job.state == "running":
+            # scancel turns KILL into its usual TERM. No trainer catches this one, and it is fatal.
+            with suppress(SchedulerError):
+                await self._ask("scancel", *guard, "--full", f"--signal={_SIGVTALRM}", row.job.id)
         # Never the number: for an array's last task it means every task, and for others none.
         await self._ask("scancel", *guard, row.job.id)
 

@@ -36,9 +36,12 @@ async def test_only_the_rank_is_signalled_so_tee_and_the_shell_survive(machine):
     assert (machine.folder / "done").read_text() == "0\n"
 
 
-async def test_a_run_that_saves_and_stays_is_then_ended(machine):
-    bot, trainer = await running(machine, "--on_sigterm save_and_linger", {"cancel.exit_grace": 1})
-    result = await bot.cli("cancel", "toy_train", "--save", "--json")
+async def test_a_run_that_saves_and_stays_is_ended_only_when_someone_says_so(machine):
+    settings = {"cancel.save_timeout": 1}
+    bot, trainer = await running(machine, "--on_sigterm save_and_linger", settings)
+    assert "has saved, but still runs" in (await bot.cli("cancel", "toy_train", "--save")).stdout
+    assert trainer.poll() is None
+    result = await bot.cli("cancel", "toy_train", "--now", "--json")
     assert json.loads(result.stdout)["title"].startswith("Saved and cancelled")
     assert trainer.wait(5) == -9
 

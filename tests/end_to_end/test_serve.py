@@ -52,7 +52,7 @@ async def test_alerts_print_and_commands_can_be_typed(machine):
     assert "\x1b" not in bot.output and "hf_aaa" not in bot.output
 
     bot.type(f"/cancel {trainer.pid}")
-    await bot.prints("[1] Cancel now")
+    await bot.prints("[1] Cancel now   [2]")
     bot.type("cancel")  # might mean "never mind"
     await bot.prints("Which run?")
     assert trainer.poll() is None

@@ -19,26 +19,28 @@ class Lab:
     def __init__(self, cluster, children, folder):
         self.cluster, self._children, self._folder = cluster, children, folder
         self.toy = f"/usr/bin/python3 {shutil.copy(STANDINS / 'toy_train.py', cluster.folder)}"
-        self._drivers = {}
+        self.collectors, self._drivers, self._address = {}, {}, free_address()
 
     async def start(self, settings=None, *, collectors=True):
-        address = free_address()
-        head = {"collector.node": "head", "server.listen": address, "server.token": "secret"}
+        head = {"collector.node": "head", "server.listen": self._address, "server.token": "secret"}
         settings = head | (settings or {})
         self.bot = await Served(self._children, self._folder, settings, self.cluster.env).start()
         for node in self.cluster.nodes if collectors else ():
-            folder = self._folder / node
-            driver = self._drivers[node] = NvmlStandIn(folder)
+            self._drivers[node] = NvmlStandIn(self._folder / node)
             self.place(node)
-            own = {"node": node, "bot_url": f"http://{address}", "token": "secret"}
-            own |= {"interval": 0.25, "state_dir": folder}
-            config = write_config(folder / "c.toml", {f"collector.{k}": v for k, v in own.items()})
-            self._children.start(
-                [BIN / "gpuward-collector", "--config", config],
-                log=folder / "collector.log",
-                env=self.cluster.env | driver.env,
-            )
+            self.collect(node)
         return self
+
+    def collect(self, node):
+        folder = self._folder / node
+        own = {"node": node, "bot_url": f"http://{self._address}", "token": "secret"}
+        own |= {"interval": 0.25, "state_dir": folder}
+        config = write_config(folder / "c.toml", {f"collector.{k}": v for k, v in own.items()})
+        self.collectors[node] = self._children.start(
+            [BIN / "gpuward-collector", "--config", config],
+            log=folder / "collector.log",
+            env=self.cluster.env | self._drivers[node].env,
+        )
 
     def place(self, node, *gpus):
         """Each further argument is one GPU's pids."""

@@ -60,8 +60,8 @@ class Served:
         }
         self.config = write_config(folder / "gpuward.toml", defaults | (settings or {}))
 
-    async def start(self, *options):
-        command = [BIN / "gpuward", "serve", "--config", self.config, *options]
+    async def start(self, *options, program=("gpuward",)):
+        command = [BIN / program[0], *program[1:], "serve", "--config", self.config, *options]
         self.process = self._children.start(
             command, log=self.log, env=self._env, stdin=subprocess.PIPE
         )

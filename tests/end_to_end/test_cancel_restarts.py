@@ -1,0 +1,61 @@
+"""The bot is killed in each stage of a cancel, under a remote collector and a real job."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.support.processes import until
+
+pytestmark = pytest.mark.heavy
+
+# Runs the real bot, and kills it the moment that the named stage has been stored.
+DYING_BOT = """
+import os, signal, sys
+from bot.cancel.record import Cancel
+from bot.cli.main import main
+from bot.store.records import Store
+
+stage, commit = sys.argv.pop(1), Store.commit
+
+def commit_then_die(self, changes, *rest):
+    commit(self, changes, *rest)
+    if any(isinstance(each, Cancel) and each.stage == stage for each in changes):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+Store.commit = commit_then_die
+main()
+"""
+
+
+def stored_stage(bot):
+    with closing(sqlite3.connect(bot.state_dir / "gpuward.db")) as database:
+        return json.loads(database.execute("SELECT state FROM cancels").fetchone()[0])["stage"]
+
+
+@pytest.mark.parametrize(
+    "stage",
+    ["preparing", "signalling", "saving", "asking", "waiting", "killing", "ending_job", "ending"],
+)
+async def test_it_finishes_and_signals_at_most_once(slurm, site, stage):
+    lab = await site(slurm, {"cancel.save_timeout": 2 if stage == "asking" else 60})
+    how = {"asking": "save_and_linger", "waiting": "save --save_every 150"}.get(stage, "save")
+    script = f"{lab.toy} --output_dir out --save_seconds 1 --on_sigterm {how}; sleep 600"
+    job = slurm.submit(script, "-w", "gpu1", "--gres=gpu:1")
+    await lab.place_job(job)
+    bot = lab.bot
+    bot.kill()
+    await bot.start(program=["python", "-c", DYING_BOT, stage])
+    await bot.run_where(lambda run: run["step"] and run["output_dirs"])
+    await bot.cli("cancel", job, "--after-checkpoint" if stage == "waiting" else "--save")
+    assert (bot.process.wait(30), stored_stage(bot)) == (-9, stage)
+
+    await bot.start()
+    if stage == "asking":
+        await until(lambda: bot.get("/v1/runs"))
+        await bot.cli("cancel", job, "--now")
+    await bot.prints("Saved and cancelled", 60)
+    assert slurm.state(job) == "CANCELLED"
+    signals = (slurm.folder / f"slurm-{job}.out").read_text().count("got SIGTERM")
+    assert signals == (stage != "waiting")
