@@ -16,7 +16,7 @@ _PTRACE_FORBIDDEN = 3
 
 
 def check_rights(proc: Path = Path("/proc")) -> Iterator[Result]:
-    status = dict(re.findall(r"^(\w+):\s*(.*)$", _read(proc / "self/status"), re.MULTILINE))
+    status = dict(re.findall(r"^(\w+):(.*)$", _read(proc / "self/status"), re.MULTILINE))
     uid = int(status["Uid"].split()[1])
     yield _account(uid, int(status["CapEff"], 16))
     yield _visibility(proc, uid, [*status["Gid"].split()[1:2], *status["Groups"].split()])
