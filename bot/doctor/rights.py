@@ -17,10 +17,10 @@ _PTRACE_FORBIDDEN = 3
 
 def check_rights(proc: Path = Path("/proc")) -> Iterator[Result]:
     status = dict(re.findall(r"^(\w+):(.*)$", _read(proc / "self/status"), re.MULTILINE))
-    uid = int(status["Uid"].split()[1])
-    yield _account(uid, int(status["CapEff"], 16))
+    uid, capabilities = int(status["Uid"].split()[1]), int(status["CapEff"], 16)
+    yield _account(uid, capabilities)
     yield _visibility(proc, uid, [*status["Gid"].split()[1:2], *status["Groups"].split()])
-    yield _stacks(proc, uid)
+    yield _stacks(proc, may_trace_all=bool(capabilities >> _CAPABILITY_BITS["SYS_PTRACE"] & 1))
 
 
 def _account(uid: int, capabilities: int) -> Result:
@@ -62,7 +62,7 @@ def _visibility(proc: Path, uid: int, groups: list[str]) -> Result:
     return ok("processes", "Every process on this machine is visible.")
 
 
-def _stacks(proc: Path, uid: int) -> Result:
+def _stacks(proc: Path, *, may_trace_all: bool) -> Result:
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     without = "so stall alerts cannot say where each rank is."
     if shutil.which("py-spy", path=search) is None:
@@ -70,10 +70,11 @@ def _stacks(proc: Path, uid: int) -> Result:
     scope = int(_read(proc / "sys/kernel/yama/ptrace_scope") or 0)
     if scope >= _PTRACE_FORBIDDEN:
         return note("py-spy", f"kernel.yama.ptrace_scope is {scope}, {without}")
-    if scope and uid != 0:
+    if scope and not may_trace_all:
         text = f"kernel.yama.ptrace_scope is {scope}, {without}"
-        return note("py-spy", text, "Run the collector as root.")
-    return ok("py-spy", "It is installed, and may look at runs.")
+        return note("py-spy", text, "Run the collector as root, with SYS_PTRACE.")
+    whose = "every user's" if may_trace_all else "this account's"
+    return ok("py-spy", f"It is installed, and may look at {whose} runs.")
 
 
 def _read(path: Path) -> str:
