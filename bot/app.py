@@ -25,11 +25,14 @@ from bot.slack.api import SlackApi, proxy_for
 from bot.slack.connection import check_tokens, stay_connected
 from bot.slack.directory import Directory
 from bot.slack.listeners import Listeners
+from bot.slack.pictures import Pictures
 from bot.slack.sender import SlackSender
+from bot.slack.services import SlackServices
 from bot.store.database import open_database
 from bot.store.recording import Recorder
 from bot.store.records import Store
 from bot.terminal.console import Console, operator
+from bot.terminal.pictures import save_chart
 from collectors.agent import Agent
 from collectors.gpus.source import GpuSource, NvmlSource
 from collectors.jobs import JobWatch
@@ -73,16 +76,15 @@ async def running(config: Config, options: Options | None = None) -> AsyncIterat
         clock, record = steady_clock(), options.record
         recorder = stack.enter_context(closing(Recorder(record, clock()))) if record else None
         bus = Bus(Engine(config, clock(), store.load()), store, clock, recorder)
-        bus.observer = options.observer
+        bus.observers += filter(None, [options.observer])
         commands = Commands(bus)
+        commands.save_chart = partial(save_chart, bus.engine)
         health = Health(config, bus, store.messages)
         loops: list[Loop] = [bus.run, health.run]
         if options.heartbeat and (url := heartbeat_address(config.server)):
             proxy = proxy_for(str(url.origin()))
             loops.append(partial(beat, url, config.server.heartbeat_interval, health, proxy))
-        chat = await _chat(
-            config, store, commands if options.takes_commands else None, health, stack, loops
-        )
+        chat = await _chat(bus, commands if options.takes_commands else None, health, stack, loops)
         outbox = Outbox(store.messages, chat, bus.has_notices)
         loops.append(outbox.run)
         agent = _collector(config, bus, health, options) if config.collector.enabled else None
@@ -114,6 +116,8 @@ async def serve(config: Config, record: Path | None, stop: asyncio.Event) -> Non
             log.info("%s With no slack.app_token, Slack gets alerts but no commands.", watching)
         else:
             log.info("%s Alerts go to %s.", watching, config.slack.channel)
+        if config.alerts.shadow:
+            log.info("In shadow mode: alerts go to the first admin, and nothing is cancelled.")
         await stop.wait()
 
 
@@ -124,7 +128,9 @@ def _collector(config: Config, bus: Bus, health: Health, options: Options) -> Ag
         watch_xids=settings.watch_xids, timeout_s=settings.driver_timeout
     )
     gpus = health.watched(gpus)
-    scope = options.scope or WholeNode(settings, bus.clock(), has_collector=bus.collectors.__contains__)
+    scope = options.scope or WholeNode(
+        settings, bus.clock(), has_collector=bus.collectors.__contains__
+    )
     agent = Agent(
         settings, config.server.state_dir, gpus, bus.publish, bus.clock, scope=scope, ssh=config.ssh
     )
@@ -146,14 +152,14 @@ async def _ssh_watch(config: Config, bus: Bus, stack: AsyncExitStack) -> Loop:
 
 
 async def _chat(
-    config: Config,
-    store: Store,
+    bus: Bus,
     commands: Commands | None,
     health: Health,
     stack: AsyncExitStack,
     loops: list[Loop],
 ) -> Chat:
     """Without `commands`, it only tells."""
+    config, messages = bus.engine.config, bus.store.messages
     settings = config.slack if commands else config.slack.model_copy(update={"app_token": None})
     if not settings.bot_token:
         if commands is None:
@@ -164,10 +170,14 @@ async def _chat(
     session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=15))
     api = SlackApi(settings, await stack.enter_async_context(session))
     await check_tokens(settings, api)
-    directory = Directory(settings, api)
+    directory = Directory(settings, api, bus.engine.board.links, config.runs)
+    pictures = Pictures(api, messages, bus.engine)
+    bus.observers.append(pictures.observe)
+    loops.append(pictures.run)
     if commands and (app_token := settings.app_token):
+        commands.chat = SlackServices(directory, pictures)
         app = Listeners(settings, api, directory, commands).app
         health.note_socket(False)
         token = app_token.get_secret_value()
         loops.append(partial(stay_connected, app, api, token, health.note_socket))
-    return SlackSender(settings, api, directory, store.messages)
+    return SlackSender(settings, api, directory, messages, shadow=config.alerts.shadow)

@@ -30,7 +30,7 @@ class Bus:
     ) -> None:
         self.engine, self.clock = engine, clock
         self.collectors: dict[str, Ask] = {}  # by node
-        self.observer: Callable[[Change], None] | None = None
+        self.observers: list[Callable[[Change], None]] = []
         self.has_notices = asyncio.Event()
         self.store, self._recorder = store, recorder
         self._queue: asyncio.Queue[Event] = asyncio.Queue(_QUEUE_LENGTH)
@@ -110,8 +110,8 @@ class Bus:
         stored, self._unstored, self._store_failed = self._unstored, [], False
         self.has_notices.set()
         for change in stored:
-            if self.observer:
-                self.observer(change)
+            for observe in self.observers:
+                observe(change)
             if isinstance(change, Dispatch):
                 task = asyncio.create_task(self._dispatch(change))
                 self._asking.add(task)

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 Tone = Literal["info", "trouble", "good"]
-Audience = Literal["channel", "oncall"]
+Audience = Literal["channel", "oncall", "direct"]
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -29,6 +30,7 @@ class Card:
     table: tuple[tuple[str, ...], ...] = ()  # the first row holds the headings
     excerpt: str = ""  # shown as it is, in a fixed-width font
     mention: tuple[str, ...] = ()  # Unix accounts
+    calls_oncall: bool = False
     buttons: tuple[Button, ...] = ()
 
 
@@ -40,6 +42,9 @@ class Notice:
     card: Card
     audience: Audience = "channel"
     thread: str | None = None  # the key of the message that it answers
+    to: str | None = None  # the Unix account that a direct one is for
+    person: str | None = None  # or else their id in the chat
+    if_posted: bool = False  # it is not worth posting, only keeping up to date
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Reply:
     card: Card
     failed: bool = False
     cancel: str | None = None  # the id of the cancel that the card reports on
+    shared: bool = False  # for everyone in the conversation
 
 
 def harmless(text: str, *, lines: bool = False) -> str:
@@ -65,3 +71,18 @@ def aligned(table: Sequence[Sequence[str]]) -> list[str]:
     rows = [[harmless(cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def folded(table: Sequence[Sequence[str]], width: int) -> list[str]:
+    """For a narrow screen: the columns that do not fit go on indented lines below."""
+    if not table:
+        return []
+    widths = [max(len(harmless(cell)) for cell in column) for column in zip(*table, strict=True)]
+    starts, used = [0], 0
+    for index, column in enumerate(widths):
+        if used and used + column > width:
+            starts, used = [*starts, index], 2
+        used += column + 2
+    parts = [aligned([row[a:b] for row in table]) for a, b in pairwise([*starts, len(widths)])]
+    rows = zip(*parts, strict=True)
+    return [f"  {line}" if n else line for row in rows for n, line in enumerate(row) if line]

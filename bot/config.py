@@ -76,6 +76,12 @@ class SlackSettings(Section):
     )
     channel: Annotated[str, Channel] = "#gpu-alerts"
     oncall_channel: Annotated[OptionalText, Channel] = None
+    oncall_group: Annotated[
+        OptionalText, _shaped(r"S[A-Z0-9]+", 'a user-group id, such as "S0614TZR7"')
+    ] = None
+    email_pattern: Annotated[
+        OptionalText, _shaped(r"[^@\s{}]*\{user\}[^@\s{}]*@[^@\s{}]+", 'such as "{user}@lab.org"')
+    ] = None
     admins: Items[Annotated[str, PersonOrGroup]] = ()
     users: Table[Annotated[str, Person]] = Field(default_factory=dict)
     gpus_command: Annotated[str, Command] = "/gpus"
@@ -100,8 +106,21 @@ class CancelSettings(Section):
     dry_run: bool = False
 
 
+def _rule(name: str) -> str:
+    if name not in Rules.model_fields:
+        raise ValueError(f"must name rules, out of {', '.join(Rules.model_fields)}")
+    return name
+
+
 class AlertSettings(Section):
     shadow: bool = False
+    escalate: Items[Annotated[str, AfterValidator(_rule)]] = ()
+    escalate_after: PositiveDuration = 900
+    escalate_min_gpus: Annotated[int, Field(ge=0)] = 0
+    snooze: PositiveDuration = 3600
+    storm_size: Annotated[int, Field(ge=2)] = 10
+    endings: bool = True
+    endings_after: Duration = 600
 
 
 class Config(Settings):

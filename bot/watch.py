@@ -80,6 +80,7 @@ def _settings(given: Config, folder: Path, job: str | None) -> Config:
             "ssh": SshSettings(options=given.ssh.options, timeout=given.ssh.timeout),
             # Only what its owner orders here, and at once: there is no button to press.
             "cancel": given.cancel.model_copy(update={"auto": (), "grace": 0}),
+            "alerts": given.alerts.model_copy(update={"endings_after": 0}),
             "rules": given.rules.model_copy(update=quiet),
         }
     )

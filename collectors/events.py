@@ -39,6 +39,7 @@ class GpuProcess(Record):
     mem_mib: FiniteFloat | None = None
     slice: int | None = None  # the MIG GPU instance
     graphics: bool = False  # it only draws, as Xorg does
+    draws: bool = False  # it draws, whether or not it also computes
     gone: bool = False  # a zombie, or not in the process table
 
 

@@ -31,7 +31,7 @@ def node_key(name: str) -> str:
     return f"node {name}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Alert:
     id: str
     rule: str
@@ -39,15 +39,37 @@ class Alert:
     state: State
     audience: Audience
     breached_s: float  # when the breach began, on its subject's watched clock
-    card: Card | None = None  # as announced
+    kind: str = ""
+    card: Card | None = None  # what it says while it fires
     fired_at: float | None = None
     resolved_at: float | None = None
-    kind: str = ""
+    ending: str = ""
     explains: tuple[str, ...] = ()  # runs
     said: tuple[str, ...] = ()  # the news that its message and thread already hold
+    gpus: int = 0
+    array: str | None = None  # the array job that its run is a task of
+
+    # How it has been told:
+    announced_at: float | None = None
+    message: str | None = None  # the key of its own, which a recurrence shares
+    recurrence: int = 0
+    storm: str | None = None
+    acknowledged_by: str | None = None
+    snoozed_until: float | None = None
+    escalated: bool = False
+
+    @property
+    def identity(self) -> str:
+        """The same for each recurrence."""
+        return f"{self.rule} {self.kind} {self.subject.key}"
+
+    @property
+    def owners(self) -> tuple[str, ...]:
+        return self.card.mention if self.card else ()
 
 
 @dataclass(frozen=True)
 class AlertChange:
     alert: Alert
-    what: Literal["pending", "fired", "updated", "resolved", "dropped"]
+    what: Literal["pending", "fired", "updated", "resolved", "dropped", "handled"]
+    news: Card | None = None  # for its thread

@@ -1,6 +1,7 @@
 """What is said when a run ends. Only evidence makes it "finished" or "failed"."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bot.cards import Card, Notice
 from bot.rules.base import Finding
@@ -53,4 +54,10 @@ def ending_notice(run: Run) -> Iterator[Notice]:
         card = Card(title, lines=(why,), facts=known, mention=mention)
     else:
         return
-    yield Notice(f"ended-{run.id}-{run.started:.0f}", card)
+    key = f"ended-{run.id}-{run.started:.0f}"
+    if run.array:
+        key = f"ended-{run.user}-array-{run.array}-{run.outcome}"
+        card = replace(
+            card, lines=(*card.lines, "This message shows the latest task of its array.")
+        )
+    yield Notice(key, card, "direct", to=run.user)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -24,9 +25,10 @@ _NO_CHOICE = (
 def gpus(run: str, config_file: Path | None, url: str | None, *, as_json: bool) -> None:
     async def ask(bot: BotClient) -> None:
         if as_json:
-            print(json.dumps(await (bot.run(run) if run else bot.gpus()), indent=2))
-        else:
-            _conclude(await bot.command("gpus", run), as_json=False)
+            with suppress(BotError):  # it is no run's name, so it is asked as a subcommand
+                print(json.dumps(await (bot.run(run) if run else bot.gpus()), indent=2))
+                return
+        _conclude(await bot.command("gpus", run), as_json=as_json)
 
     _with_bot(ask, config_file, url)
 
@@ -76,7 +78,7 @@ def _preselected(offer: Reply, way: str) -> Button | None:
     if offer.cancel:  # one is under way already
         return next((each for each in buttons if (each.action, way) == (STOP_NOW, "now")), None)
     # If this way was not offered, the bot says why.
-    return Button(way, way, buttons[0].value)
+    return Button(way, way, next(b.value for b in buttons if b.action == "now"))
 
 
 async def _choose(card: Card, *, as_json: bool) -> Button:

@@ -50,11 +50,14 @@ def serve(
     record: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Append every event here, for `replay`.")
     ] = None,
+    shadow: Annotated[
+        bool, typer.Option("--shadow", help="Send everything to the first admin; cancel nothing.")
+    ] = False,
 ) -> None:
     """Run the bot, with a collector for this machine."""
     from bot.cli import running
 
-    running.serve(config, record)
+    running.serve(config, record, shadow=shadow)
 
 
 @app.command()
@@ -67,12 +70,17 @@ def demo(config: ConfigFile = None) -> None:
 
 @app.command()
 def gpus(
-    run: RunName = "", config: ConfigFile = None, as_json: AsJson = False, url: BotUrl = None
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN|NODE|SUBCOMMAND]...", help="Try `help`.")
+    ] = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+    url: BotUrl = None,
 ) -> None:
     """Ask the running bot about every GPU, or one run."""
     from bot.cli import asking
 
-    asking.gpus(run, config, url, as_json=as_json)
+    asking.gpus(" ".join(words or ()), config, url, as_json=as_json)
 
 
 @app.command()

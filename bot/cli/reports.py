@@ -54,10 +54,22 @@ def _open_text(path: Path) -> TextIOWrapper:
 def _as_json(moment: float, change: AlertChange) -> str:
     alert = change.alert
     about = {"run": alert.subject.run, "nodes": list(alert.subject.nodes)}
-    return json.dumps({"time": moment, "state": alert.state, "rule": alert.rule} | about)
+    return json.dumps(
+        {
+            "time": moment,
+            "state": "firing" if change.what == "fired" else "resolved",
+            "rule": alert.rule,
+        }
+        | about
+    )
 
 
 def _as_line(moment: float, change: AlertChange) -> str:
     alert, when = change.alert, time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
-    said = ". ".join([alert.card.title, *alert.card.lines[:1]]) if alert.card else ""
+    title, *evidence = (alert.card.title, *alert.card.lines[:1]) if alert.card else [""]
+    said = (
+        ". ".join([title, *evidence])
+        if change.what == "fired"
+        else f"Resolved: {title}. {alert.ending}"
+    )
     return f"{when}  {alert.rule:<9}  {harmless(said)}"

@@ -4,16 +4,23 @@ from functools import partial
 from pathlib import Path
 
 from bot import app
-from bot.cli.errors import FAILED, plain_errors
+from bot.cli.errors import FAILED, UsageError, plain_errors
 from bot.config import load_config
 from bot.demo.play import play
 from bot.store.database import StateError
 from collectors.service import run_until_signalled
 
 
-def serve(config_file: Path | None, record: Path | None) -> None:
+def serve(config_file: Path | None, record: Path | None, *, shadow: bool) -> None:
     with plain_errors(StateError):
-        run_until_signalled(partial(app.serve, load_config(config_file), record))
+        config = load_config(config_file)
+        if shadow:
+            alerts = config.alerts.model_copy(update={"shadow": True})
+            config = config.model_copy(update={"alerts": alerts})
+        people = [each for each in config.slack.admins if "@" in each or not each.startswith("S")]
+        if config.alerts.shadow and config.slack.bot_token and not people:
+            raise UsageError("Shadow mode needs a person, by id or email, under slack.admins.")
+        run_until_signalled(partial(app.serve, config, record))
 
 
 def demo(config_file: Path | None) -> None:

@@ -20,6 +20,6 @@ class CommandError(Exception):
 
 
 def not_allowed(caller: Caller, title: str, owner: str | None) -> str:
-    whose = f"the owner of {title} ({owner or 'unknown'})"
+    whose = f"{owner}, who owns {title}," if owner else f"the owner of {title}"
     unmapped = " Your Slack account is not linked to a Unix account; an admin can link it."
     return f"That is not allowed: only {whose} or an admin can.{unmapped * (not caller.accounts)}"

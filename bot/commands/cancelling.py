@@ -126,7 +126,7 @@ class Cancelling:
     def _authorise(self, caller: Caller, title: str, owner: str | None) -> None:
         if not caller.may_control(owner):
             self._refuse(caller, title, owner, not_allowed(caller, title, owner))
-        if self._engine.shadow:
+        if self._engine.config.alerts.shadow:
             self._refuse(caller, title, owner, "gpuward is in shadow mode, and cancels nothing.")
 
     def _refuse(self, caller: Caller, title: str, owner: str | None, why: str) -> NoReturn:

@@ -4,8 +4,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from bot.commands.overview import status
 from bot.engine import Engine
+from bot.state.availability import status
 from bot.state.run import Run
 
 Json = dict[str, Any]

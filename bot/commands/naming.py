@@ -6,14 +6,30 @@ from difflib import get_close_matches
 from bot.commands.base import CommandError
 from bot.state import phrases
 from bot.state.cluster import Cluster
+from bot.state.node import Node
 from bot.state.run import Run
 
 _MOST_CANDIDATES = 10
 
 
+class UnknownRunError(CommandError):
+    pass
+
+
+def find_node(cluster: Cluster, typed: str) -> Node | None:
+    """In any letter case, with or without its domain."""
+    wanted = typed.casefold().rstrip("/")
+    names = (wanted, wanted.partition(".")[0]) if ":" not in wanted else ()
+    by_name = {name.casefold(): node for name, node in cluster.nodes.items()}
+    return next((by_name[name] for name in names if name in by_name), None)
+
+
 def find_run(cluster: Cluster, typed: str) -> Run:
     """By job id, `node:pid`, bare pid or name. A live run wins over one that has ended."""
     wanted = typed.strip().strip("`'\"“”‘’").casefold()
+    host, _, pid = wanted.partition(":")
+    if pid.isdecimal() and (node := find_node(cluster, host)):
+        wanted = f"{node.name.casefold()}:{pid}"
     matches = [run for run in cluster.runs.values() if wanted in _names(run)]
     live = [run for run in matches if run.ended_at is None]
     if len(live) == 1:
@@ -32,7 +48,7 @@ def find_run(cluster: Cluster, typed: str) -> Run:
     known = {run.name.casefold() for run in cluster.runs.values() if run.ended_at is None}
     guesses = get_close_matches(wanted, known, n=1)
     hint = f" Did you mean `{guesses[0]}`?" if guesses else ""
-    raise CommandError(f"No run is named `{typed}`.{hint} `/gpus` lists them.")
+    raise UnknownRunError(f"No run is named `{typed}`.{hint} `/gpus` lists them.")
 
 
 def _names(run: Run) -> set[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from bot.alerts.alert import run_key
 from bot.cancel import ways
 from bot.cancel.record import Mode
+from bot.cancel.report import CALL_OFF
 from bot.cards import Button, Card
 from bot.commands.base import Caller
 from bot.engine import Engine
@@ -47,6 +48,8 @@ def for_run(engine: Engine, run: Run) -> Card:
         )
         for mode in offered
     ]
+    if warning := engine.cancels.active_on(run.id):
+        buttons.insert(0, Button("Keep it running", CALL_OFF, warning.id))
     advice = list(_advice(engine, run, offered))
     if siblings:
         others = phrases.listed(f"{each.name} ({each.address})" for each in siblings)

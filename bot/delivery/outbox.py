@@ -90,6 +90,10 @@ class Outbox:
         if (message := self._messages.get(key)) is None or message.notice.audience in held:
             return
         parent = self._messages.get(message.notice.thread or "")
+        if _is_withdrawn(parent or message):
+            self._messages.mark_skipped(message)
+            self._retries.pop(key, None)
+            return
         if parent and (parent.posted is None or parent.tried_at is not None):
             return
         posted = await self._chat.deliver(message, parent.posted if parent else None)
@@ -104,3 +108,7 @@ class Outbox:
                 self._complaints.add(str(failure))
                 log.warning("Could not deliver a message: %s It is kept, and tried again.", failure)
         self._retries[key] = _Retry(time.monotonic() + wait_s, backoff_s, failure.holds)
+
+
+def _is_withdrawn(message: Message) -> bool:
+    return message.notice.if_posted and message.posted is None and message.tried_at is None

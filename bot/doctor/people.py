@@ -10,12 +10,14 @@ from bot.doctor.result import Result, listed, note, ok, problem
 from bot.slack.api import RefusedError, SlackApi, SlackError
 
 # Slack allows 50 lookups a minute, and a running bot needs its share for mentions.
-_MOST_LOOKUPS = {"admins": 10, "users": 20}
+_MOST_LOOKUPS = {"admins": 10, "users": 20, "oncall_group": 1}
 _NOT_FOUND = ("users_not_found", "user_not_found", "no_such_subteam")
 
 
 async def check_people(settings: SlackSettings, api: SlackApi) -> AsyncIterator[Result]:
-    for name, entries in (("admins", settings.admins), ("users", settings.users.values())):
+    group = filter(None, [settings.oncall_group])
+    named = {"admins": settings.admins, "users": settings.users.values(), "oncall_group": group}
+    for name, entries in named.items():
         for result in await _check(name, sorted(set(entries)), api):
             yield result
     if not settings.admins and settings.app_token:

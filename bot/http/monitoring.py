@@ -7,10 +7,10 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from bot.commands.overview import status
 from bot.engine import Engine
 from bot.health import CHECKS, Health
 from bot.rules.registry import Rules
+from bot.state.availability import status
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _GPU_STATUSES = ("free", "busy", "held", "lost", "unknown")

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from bot.cards import Audience
 from bot.clock import time_of_day
 from bot.rules.base import UNKNOWN, Finding, Moment, RunRule, Verdict
 from bot.state import phrases
@@ -14,6 +15,8 @@ class Idle(RunRule):
     after: PositiveDuration = 3600
 
     inhibited_by: ClassVar[tuple[str, ...]] = ("stall", "failed", "gpu_fault")
+
+    audience: ClassVar[Audience] = "direct"
 
     def judge(self, run: Run, at: Moment) -> Finding:
         if run.model_server or run.idle_s < self.after:

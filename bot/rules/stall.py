@@ -44,7 +44,9 @@ class Stall(RunRule):
         if run.suspended:
             return Finding(Verdict.CLEAR, "The run is suspended.")
         rhythm, fixed_s = run.rhythm, run.stall_after_s or self.after
-        quiet, silence = _limits(run, fixed_s)
+        quiet, silence = (
+            limit and _raised(limit, rhythm.taught_s) for limit in _limits(run, fixed_s)
+        )
         if silence and rhythm.silence_s >= silence.seconds:
             return _stalled(run, rhythm.silence_s, silence, at.now)
         if quiet and rhythm.resting and rhythm.quiet_s >= quiet.seconds:

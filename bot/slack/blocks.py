@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from bot.cards import Button, Card, aligned, harmless, shorten
+from bot.cards import Button, Card, folded, harmless, shorten
 from bot.slack.api import Json
 
 _SECTION = 2900  # of 3,000
 _ALL_BLOCKS = 9000  # undocumented; refusals start near 11,000
 _TITLE = 1500
 _LINE = 1000
+_PHONE_COLUMNS = 42
 _CELL = 200  # one long cell would push every row's later columns off its line
 _BUTTONS, _LABEL, _VALUE = 25, 75, 2000
 _FALLBACK = 3500  # of the 4,000 that an edit allows
@@ -16,8 +17,8 @@ _SIGNS = {"trouble": ":red_circle: ", "good": ":white_check_mark: ", "info": ""}
 
 
 def render(card: Card, people: Sequence[str] = ()) -> Json:
-    """`people` are the Slack ids to mention."""
-    mentions = "".join(f" <@{person}>" for person in people[:20])
+    """`people` are the Slack ids of the members and groups to mention."""
+    mentions = "".join(f" <{'!subteam^' if each[0] == 'S' else '@'}{each}>" for each in people[:25])
     title = _escape(harmless(card.title), _TITLE)
     blocks = [_markup(f"{_SIGNS[card.tone]}*{title.replace('*', '∗')}*{mentions}")]
     room = _ALL_BLOCKS - len(title) - len(mentions)
@@ -49,7 +50,7 @@ def _facts(card: Card) -> list[str]:
 def _table(card: Card) -> list[str]:
     columns = max(map(len, card.table), default=0)
     padded = ((*row, *[""] * (columns - len(row))) for row in card.table)
-    return aligned([[shorten(cell, _CELL) for cell in row] for row in padded])
+    return folded([[shorten(cell, _CELL) for cell in row] for row in padded], _PHONE_COLUMNS)
 
 
 def _escape(text: str, most: int) -> str:

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import re
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from bot.commands.base import Caller
 from bot.config import SlackSettings
 from bot.slack.api import Json, RefusedError, SlackApi, SlackError, UnreachableError
+from bot.state.site import Site
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +34,16 @@ class UnconfirmedCaller(Caller):
 
 
 class Directory:
-    def __init__(self, settings: SlackSettings, api: SlackApi) -> None:
-        self._settings, self._api = settings, api
+    def __init__(
+        self,
+        settings: SlackSettings,
+        api: SlackApi,
+        links: dict[str, str] | None = None,
+        site: Site | None = None,
+    ) -> None:
+        """`links` are those that admins make while the bot runs."""
+        self._settings, self._api, self._site = settings, api, site or Site()
+        self._users = ChainMap(settings.users, {} if links is None else links)
         self._cache: dict[str, tuple[float, list[str]]] = {}
         self._warned: set[str] = set()
 
@@ -57,10 +68,11 @@ class Directory:
 
     async def caller(self, person: str, name: str) -> Caller:
         """Rights that cannot be confirmed are not granted."""
-        users, admins = self._settings.users, self._settings.admins
+        users, admins = self._users, self._settings.admins
         groups = [entry for entry in admins if entry.startswith("S") and "@" not in entry]
         # Their one email is asked for: looking up a whole lab's would pass the rate limit.
-        uses_emails = any("@" in entry for entry in (*users.values(), *admins))
+        entries = (*users.values(), *admins, self._settings.email_pattern or "")
+        uses_emails = any("@" in entry for entry in entries)
         emails, *memberships = await asyncio.gather(
             self._ask("users.info", person) if uses_emails else asyncio.sleep(0, []),
             *(self._ask("usergroups.users.list", group) for group in groups),
@@ -70,12 +82,38 @@ class Directory:
         )
         identities = {each.casefold() for each in (person, *(emails or ()), *joined)}
         accounts = [account for account, entry in users.items() if entry.casefold() in identities]
+        accounts += filter(None, map(self._account_by_pattern, emails or ()))
         admin = any(entry.casefold() in identities for entry in admins)
         kind = UnconfirmedCaller if None in (emails, *memberships) else Caller
-        return kind(accounts[0] if accounts else name, frozenset(accounts), admin)
+        return kind(accounts[0] if accounts else name, frozenset(accounts), admin, person)
 
     def _entries(self, accounts: Iterable[str]) -> Iterable[str]:
-        return filter(None, map(self._settings.users.get, accounts))
+        return filter(None, (self._users.get(each) or self._email_of(each) for each in accounts))
+
+    def _email_of(self, account: str) -> str | None:
+        pattern = self._settings.email_pattern
+        return (
+            pattern.format(user=account) if pattern and not self._site.is_shared(account) else None
+        )
+
+    def _account_by_pattern(self, email: str) -> str | None:
+        """Never one that has been given to someone, or that is shared."""
+        before, _, after = (self._settings.email_pattern or "").casefold().partition("{user}")
+        found = after and re.fullmatch(
+            f"{re.escape(before)}(.+){re.escape(after)}", email.casefold()
+        )
+        if not found or found[1] in self._users or self._site.is_shared(found[1]):
+            return None
+        return found[1]
+
+    async def first_admin(self) -> str | None:
+        """Raises `SlackError`."""
+        for entry in self._settings.admins:
+            if "@" in entry:
+                return next(iter(await self._look_up("users.lookupByEmail", entry)), None)
+            if not entry.startswith("S"):
+                return entry
+        return None
 
     async def _ask(self, method: str, subject: str) -> list[str] | None:
         try:

@@ -35,9 +35,15 @@ _UNCONFIRMED = "Slack could not say who you are just now. If you have the right,
 
 def as_typed(text: str) -> str:
     """Undo what Slack does to typed text: mentions, links, entities and clever punctuation."""
-    text = _MENTION.sub(lambda found: found[1].replace("!", "@") + (found[3] or found[2]), text)
+    text = _MENTION.sub(_as_name, text)
     text = _LINK.sub(lambda link: link[1] or link[2] or "", text)
     return unescape(text).translate(_PUNCTUATION)
+
+
+def _as_name(mention: re.Match[str]) -> str:
+    """A person keeps their id, since anyone can take any display name."""
+    kind, key, label = mention.groups()
+    return f"@{key}" if kind == "@" else f"{kind.replace('!', '@')}{label or key}"
 
 
 class Listeners:
@@ -77,7 +83,8 @@ class Listeners:
         # A private question gives way to its answer. A shared message must stay as it is.
         is_private = body["container"].get("is_ephemeral", False)
         replaces = is_private and pressed in ANSWERS
-        await url.send(reply.card, {"replace_original": replaces})
+        audience = {"response_type": "in_channel"} if reply.shared else {}
+        await url.send(reply.card, {"replace_original": replaces} | audience)
         if replaces and reply.cancel:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RESPONSE_URL_LIFE_S):

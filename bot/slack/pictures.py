@@ -9,7 +9,6 @@ from typing import Any
 import aiohttp
 
 from bot.alerts.alert import AlertChange, run_key
-from bot.alerts.messages import main_message
 from bot.charts.chart import Chart, chart_of
 from bot.charts.drawing import ChartError, draw
 from bot.engine import Change, Engine
@@ -114,12 +113,14 @@ class Pictures:
         run = self._engine.cluster.runs.get(alert.subject.run or "")
         if alert.rule not in _PICTURED_RULES or not run or len(self._waiting) >= _MOST_WAITING:
             return
+        if alert.message is None or alert.storm or alert.recurrence:  # muted, or one of many
+            return
         try:
             waiting = _Waiting(self._chart(run), time.monotonic() + _PATIENCE_S)
         except Exception as error:
             self._complain(error)
         else:
-            self._waiting[main_message(alert).key] = waiting
+            self._waiting[alert.message] = waiting
             self._wake.set()
 
     async def run(self) -> None:

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict, deque
 from typing import get_args
 
-from bot.cards import Audience, Card, harmless
+from bot.cards import Audience, Card, Notice, harmless
 from bot.config import SlackSettings
 from bot.delivery.outbox import NotDeliveredError
 from bot.slack.api import (
@@ -22,6 +22,7 @@ from bot.slack.api import (
 )
 from bot.slack.blocks import render, render_plainly
 from bot.slack.directory import Directory
+from bot.slack.pictures import direct_channel
 from bot.store.messages import PRINTED, Message, Messages, Posted
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ _CLOSED = (
     *("restricted_action", "messages_tab_disabled"),
 )
 _EVERYONE: tuple[Audience, ...] = get_args(Audience)
+_CHANNELS: tuple[Audience, ...] = ("channel", "oncall")
 _MENTION_WAIT_S = 3.0
 _PROBE_S = 2.0
 _BURST = 3  # Slack allows a post a second in each channel, and short bursts
@@ -49,18 +51,32 @@ class _PostingPausedError(RateLimitedError):
 
 class SlackSender:
     def __init__(
-        self, settings: SlackSettings, api: SlackApi, directory: Directory, messages: Messages
+        self,
+        settings: SlackSettings,
+        api: SlackApi,
+        directory: Directory,
+        messages: Messages,
+        *,
+        shadow: bool = False,
     ) -> None:
         self._settings, self._api = settings, api
-        self._directory, self._messages = directory, messages
+        self._directory, self._messages, self._shadow = directory, messages, shadow
         self._posted_at: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_BURST))
         self._lookups_failed_at: float | None = None
 
     async def deliver(self, message: Message, thread: Posted | None) -> Posted:
         channel = self._channel(message.notice.audience)
-        neighbours = tuple(each for each in _EVERYONE if self._channel(each) == channel)
+        neighbours = tuple(each for each in _CHANNELS if self._channel(each) == channel)
         try:
-            return await self._deliver(message, channel, thread if _in_slack(thread) else None)
+            thread = thread if _in_slack(thread) else None
+            if person := await self._person(message.notice):
+                try:
+                    return await self._deliver(message, await self._direct_channel(person), thread)
+                except RefusedError as refusal:
+                    if self._shadow:
+                        raise
+                    log.warning("No direct message could go to %s: %s", person, refusal)
+            return await self._deliver(message, channel, thread)
         except RateLimitedError as limit:
             holds = neighbours if isinstance(limit, _PostingPausedError) else ()
             raise NotDeliveredError(str(limit), limit.seconds, holds) from None
@@ -77,6 +93,22 @@ class SlackSender:
     def _channel(self, audience: Audience) -> str:
         oncall = audience == "oncall" and self._settings.oncall_channel
         return oncall or self._settings.channel
+
+    async def _person(self, notice: Notice) -> str | None:
+        """Whom it goes to directly. One for an unmapped owner goes to the channel."""
+        if self._shadow and not notice.person:
+            if admin := await self._directory.first_admin():
+                return admin
+            raise NotDeliveredError("Shadow mode: slack.admins names nobody who is in Slack.")
+        if notice.to:
+            return next(iter(await self._directory.people([notice.to])), None)
+        return notice.person
+
+    async def _direct_channel(self, person: str) -> str:
+        if (known := self._messages.channel_id(person)) is None:
+            known = await direct_channel(self._api, person)
+            self._messages.remember_channel(person, known)
+        return known
 
     async def _slack_is_up(self) -> bool:
         """Tells an outage, which all messages wait out in order, from one message's trouble."""
@@ -95,7 +127,12 @@ class SlackSender:
             if message.revision == 1:
                 return found
             posted = found
-        people = await self._people(card)
+        # A direct message notifies by itself.
+        people = (
+            []
+            if self._shadow or channel.startswith("D")
+            else await self._people(card) + self._oncall(card)
+        )
         if posted:
             try:
                 # Unlike a post, an edit turns bare names into mentions unless told not to.
@@ -116,6 +153,13 @@ class SlackSender:
                 if refusal.code not in _CLOSED or is_current:
                     raise
         return await self._post(message, people, channel, None)
+
+    def _oncall(self, card: Card) -> list[str]:
+        named = self._settings.oncall_group
+        groups = [
+            each for each in self._settings.admins if each.startswith("S") and "@" not in each
+        ]
+        return ([named] if named else groups) if card.calls_oncall else []
 
     async def _people(self, card: Card) -> list[str]:
         """A mention is worth a short wait, since adding it by an edit would notify nobody."""

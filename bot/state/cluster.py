@@ -10,6 +10,7 @@ from bot.state.roster import Roster
 from bot.state.run import Part, Run
 from bot.state.run_events import fold
 from bot.state.site import Site
+from bot.state.usage import Meter
 from collectors.events import (
     AboutRun,
     Event,
@@ -30,7 +31,7 @@ class Cluster:
     def __init__(self, site: Site, *, block_s: float, silent_node_s: float) -> None:
         self.site = site
         self.nodes: dict[str, Node] = {}
-        self.queues = Queues()
+        self.queues, self.meter = Queues(), Meter()
         self._roster = Roster(site, self.nodes, self.queues)
         self.runs = self._roster.runs
         self.take_ended, self.in_job = self._roster.take_ended, self._roster.in_job
@@ -117,6 +118,7 @@ class Cluster:
             parts = run.live_parts
             if parts[0].node != node.name or not self._in_sight(parts, time):
                 continue
+            self.meter.add(run, time, seconds)
             run.idle_s += seconds * (run.rhythm.load == "idle")
             if not run.suspended:
                 files_seen = not any(part.unreadable for part in parts)

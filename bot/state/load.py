@@ -33,7 +33,7 @@ class GpuUse:
     index: int
     pids: list[int] = field(default_factory=list)
     load: GpuLoad | None = None
-    shared: bool = False  # the readings include another run's work
+    sharers: int = 1  # the runs on it
     util: float | None = None
     power_w: float | None = None
     recent_util: float | None = None  # smoothed over a few samples
@@ -46,9 +46,14 @@ class GpuUse:
     def has_norm(self) -> bool:
         return self.work_samples >= _SAMPLES_FOR_NORM
 
+    @property
+    def shared(self) -> bool:
+        """Whether the readings include another run's work."""
+        return self.sharers > 1
+
     def observe(self, gpu: GpuState, *, has_peers: bool) -> None:
         self.index, self.util, self.power_w = gpu.index, gpu.util, gpu.power_w
-        self.shared = len(gpu.workers) > 1
+        self.sharers = max(1, len(gpu.workers))
         self.load = self._classify(gpu, has_peers)
         if gpu.util is None:
             return

@@ -48,6 +48,7 @@ class Rhythm:
     cycles: int = 0  # the epoch ends and saves that it was seen to come through
     usual_gap_s: float = 0.0
     start_up_s: float = 0.0  # the longest that its GPUs rested before it began
+    taught_s: float = 0.0  # a pause that its owner has called normal
     longest_silence: Longest = field(default_factory=Longest)
     longest_quiet: Longest = field(default_factory=Longest)
 

@@ -1,5 +1,6 @@
 """A run: one training, however many processes and nodes it has."""
 
+import re
 from dataclasses import dataclass, field
 
 from bot.state.history import History
@@ -111,6 +112,12 @@ class Run:
         """Unlike its label, which trainings in one job share, this is its own."""
         first = self.parts[0]
         return f"{first.node}:{first.pids[0]}" if first.pids else self.id
+
+    @property
+    def array(self) -> str | None:
+        """The array job that it is a task of."""
+        task = re.fullmatch(r"(\d+)[_.]\d+", self.job or "")
+        return task[1] if task else None
 
     @property
     def title(self) -> str:

@@ -23,7 +23,6 @@ class Site(Section):
     ignore_users: Words = ()
     ignore_commands: Words = ()
     ignore_nodes: Words = ()
-    announce_endings: bool = True
 
     def is_shared(self, user: str | None) -> bool:
         return user == "root" or user in self.shared_accounts

@@ -59,6 +59,14 @@ class Speed:
         else:  # compiling, filling caches, or skipping ahead after a resume
             self.warm, self.warm_up = True, block
 
+    def start_afresh(self) -> None:
+        """Take its latest speed as its usual one."""
+        latest = [block.rate for block in self.blocks[-3:]]
+        self.settled, self.dip, self.best, self.usual = [], [], 0.0, None
+        self.blocks = self.blocks[-3:]
+        for rate in latest:
+            self._learn(rate)
+
     def _learn(self, rate: float) -> None:
         self.dip.append(rate)
         if self.usual and rate < _NEAR_USUAL * self.usual:

@@ -95,6 +95,11 @@ class Messages:
                 (message.revision, posted.channel, posted.ts, message.notice.key),
             )
 
+    def mark_skipped(self, message: Message) -> None:
+        with self._db:
+            query = "UPDATE messages SET sent_revision = ? WHERE key = ?"
+            self._db.execute(query, (message.revision, message.notice.key))
+
     def forget_before(self, time: float) -> None:
         """Part of the caller's transaction."""
         self._db.execute("DELETE FROM messages WHERE changed_at < ?", (time,))

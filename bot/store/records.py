@@ -9,14 +9,17 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, TypeAdapter
 
 from bot.alerts.alert import Alert, AlertChange
+from bot.alerts.board import Board
+from bot.alerts.herald import SAME_THREAD_S
 from bot.cancel.record import AuditEntry, Cancel
 from bot.cards import Notice
 from bot.engine import Change, Memory
 from bot.state.cluster import Cluster
 from bot.state.node import Node
 from bot.state.run import Run
+from bot.state.usage import Meter, Usage
 from bot.store.messages import Messages
-from collectors.units import DAY
+from collectors.units import DAY, HOUR
 
 T = TypeVar("T")
 
@@ -25,7 +28,7 @@ _AUDIT_RETENTION_S = 365 * DAY
 # A dataclass takes its settings from what holds it, hence the tuples. A loss can be NaN.
 _CODECS: dict[type, TypeAdapter[Any]] = {
     kind: TypeAdapter(tuple[kind], config=ConfigDict(ser_json_inf_nan="strings"))  # type: ignore[valid-type]
-    for kind in (Node, Run, Alert, Cancel)
+    for kind in (Node, Run, Alert, Cancel, Board)
 }
 
 
@@ -39,15 +42,19 @@ class Store:
         self.messages = Messages(connection)
 
     def load(self) -> Memory:
+        newest = "(SELECT max(closed_at) FROM alerts)"
+        lately = f"closed_at IS NULL OR closed_at > {newest} - {SAME_THREAD_S}"
         return Memory(
             nodes=self._read(Node, "SELECT state FROM nodes"),
             runs=self._read(Run, "SELECT state FROM runs"),
-            alerts=self._read(Alert, "SELECT state FROM alerts WHERE closed_at IS NULL"),
+            alerts=self._read(Alert, f"SELECT state FROM alerts WHERE {lately}"),
             cancels=self._read(Cancel, "SELECT state FROM cancels"),
+            board=next(iter(self._read(Board, "SELECT state FROM board")), Board()),
         )
 
     def commit(self, changes: Iterable[Change], cluster: Cluster, now: float) -> None:
         """One transaction, so that no change is ever stored without its notice or its run."""
+        board = None
         with self._db:
             for change in changes:
                 if isinstance(change, Notice):
@@ -57,6 +64,8 @@ class Store:
                     row = (change.id, closed_at, _encode(change))
                     self._db.execute("REPLACE INTO cancels VALUES (?, ?, ?)", row)
                     self._save_subject(cluster, change.run, (t.node for t in change.targets))
+                elif isinstance(change, Board):
+                    board = change
                 elif isinstance(change, AuditEntry):
                     self._db.execute("INSERT INTO audit VALUES (?, ?, ?, ?, ?)", astuple(change))
                 elif isinstance(change, AlertChange):
@@ -64,6 +73,8 @@ class Store:
                     row = (alert.id, alert.resolved_at, _encode(alert))
                     self._db.execute("REPLACE INTO alerts VALUES (?, ?, ?)", row)
                     self._save_subject(cluster, alert.subject.run, alert.subject.nodes)
+            if board:
+                self._db.execute("REPLACE INTO board VALUES (1, ?)", (_encode(board),))
 
     def snapshot(self, cluster: Cluster, now: float) -> None:
         """Store every node and run, and forget what is past its time."""
@@ -74,7 +85,26 @@ class Store:
             self._db.execute("DELETE FROM alerts WHERE closed_at < ?", (now - _RETENTION_S,))
             self._db.execute("DELETE FROM cancels WHERE closed_at < ?", (now - _RETENTION_S,))
             self._db.execute("DELETE FROM audit WHERE time < ?", (now - _AUDIT_RETENTION_S,))
+            self._db.execute(
+                "DELETE FROM usage WHERE hour < ?", ((now - _AUDIT_RETENTION_S) / HOUR,)
+            )
+            self._db.executemany(
+                """INSERT INTO usage VALUES (?, ?, ?, ?) ON CONFLICT (hour, user) DO UPDATE
+                   SET held_s = held_s + excluded.held_s, idle_s = idle_s + excluded.idle_s""",
+                ((*key, u.held_s, u.idle_s) for key, u in cluster.meter.unstored.items()),
+            )
             self.messages.forget_before(now - _RETENTION_S)
+        cluster.meter.unstored.clear()
+
+    def usage(self, since: float, meter: Meter) -> dict[str, Usage]:
+        """By user, from the start of that hour."""
+        query = "SELECT user, sum(held_s), sum(idle_s) FROM usage WHERE hour >= ? GROUP BY user"
+        found = {user: Usage(*sums) for user, *sums in self._db.execute(query, (since // HOUR,))}
+        for (hour, user), more in meter.unstored.items():
+            if hour >= since // HOUR:
+                total = found.setdefault(user, Usage())
+                total.held_s, total.idle_s = total.held_s + more.held_s, total.idle_s + more.idle_s
+        return found
 
     def audit(self, people: Collection[str] | None, most: int) -> list[AuditEntry]:
         """The newest entries; with `people`, only those by them or about their runs."""

@@ -18,6 +18,11 @@ MIGRATIONS = (
     );
     CREATE INDEX unsent_messages ON messages (revision) WHERE sent_revision < revision;
     CREATE TABLE audit (time REAL NOT NULL, who TEXT, what TEXT, title TEXT, owner TEXT);
+    CREATE TABLE board (id INTEGER PRIMARY KEY CHECK (id = 1), state TEXT NOT NULL);
+    CREATE TABLE usage (
+        hour INTEGER, user TEXT, held_s REAL NOT NULL, idle_s REAL NOT NULL,
+        PRIMARY KEY (hour, user)
+    );
     CREATE TABLE channels (name TEXT PRIMARY KEY, id TEXT NOT NULL);
     """,
 )

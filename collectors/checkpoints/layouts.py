@@ -153,7 +153,7 @@ def _huggingface(contents: Contents, top: set[str], disk: Disk) -> Finding:
     ranks = names.ranks_of(name for name in top if name.startswith("rng_state_"))
     if not stamp or not state:
         return Finding("huggingface", Proof.UNFINISHED, ranks)
-    by_trainer = bool(top & _HUGGINGFACE_FILES)
+    by_trainer = bool(top & _HUGGINGFACE_FILES) and not state.by_hook
     deepspeed = any(name.endswith("_model_states.pt") for name in contents.file_names)
     whole = (_has_weights(contents) or not by_trainer) and ("latest" in top or not deepspeed)
     # When a folder is saved into again, the state file of the save before is still there.
@@ -161,7 +161,8 @@ def _huggingface(contents: Contents, top: set[str], disk: Disk) -> Finding:
     stale = any(each.written > stamp.written + _SAME_SAVE_S for each in weights)
     proof = _only_if(whole, Proof.IF_QUIET if stale else Proof.FINISHED)
     optimizer = any("optim" in each.name for each in (*contents.files, *contents.folders))
-    return Finding("huggingface", proof, ranks, state, weights_only=by_trainer and not optimizer)
+    layout = "folder" if state.by_hook else "huggingface"
+    return Finding(layout, proof, ranks, state, weights_only=by_trainer and not optimizer)
 
 
 def _lacks_deepx_twin(path: Path) -> bool:

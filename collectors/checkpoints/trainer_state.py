@@ -17,6 +17,7 @@ class TrainerState:
     total_steps: int | None = None
     loss: float | None = None
     stopped_early: bool = False
+    by_hook: bool = False  # gpuward's own, for home-made loops
 
 
 def read_trainer_state(path: Path) -> TrainerState | None:
@@ -37,8 +38,11 @@ def read_trainer_state(path: Path) -> TrainerState | None:
     stopping: object = state
     for key in ("stateful_callbacks", "TrainerControl", "args", "should_training_stop"):
         stopping = stopping.get(key) if isinstance(stopping, dict) else None
-    early = stopping is True and step is not None and total is not None and step < total
-    return TrainerState(step, total, _last_loss(state.get("log_history")), early)
+    by_hook = state.get("written_by") == "gpuward-hook"
+    early = stopping is True and (
+        by_hook or (step is not None and total is not None and step < total)
+    )
+    return TrainerState(step, total, _last_loss(state.get("log_history")), early, by_hook)
 
 
 def _count(value: object) -> int | None:

@@ -74,7 +74,8 @@ class _Device:
                     continue
                 instance = None if entry.gpuInstanceId == _NO_INSTANCE else entry.gpuInstanceId
                 process = found.setdefault((entry.pid, instance), {"pid": entry.pid})
-                process |= {"slice": instance, "graphics": kind == "Graphics"}
+                draws = kind == "Graphics" or process.get("draws", False)
+                process |= {"slice": instance, "graphics": kind == "Graphics", "draws": draws}
                 if entry.usedGpuMemory is not None:
                     process["mem_mib"] = entry.usedGpuMemory // MIB
         return (list(found.values()) if answered or found else None), partial

@@ -9,6 +9,8 @@ from collectors.host.processes import Process, read_link
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*\w?")
 # Short flags can be joined, and so can the value of the last: `-uc CODE`, `-mtrain`.
+_ANY_PYTHON = re.compile(r"i?python|pypy|pt_|\w+::")  # also as its libraries retitle it
+_DESKTOP_PROGRAM_MIB = 1024
 _PYTHON_FLAGS = re.compile(r"-([a-zA-Z]*?)(?:([cmWX])(.*))?", re.DOTALL)
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish", "ash"})
 _WRAPPERS = frozenset({"time", "timeout", "uv", "conda", "pixi", "nsys"})
@@ -133,6 +135,12 @@ def rank_variables(process: Process) -> tuple[tuple[str, int], ...]:
         names = (*names, "SLURM_PROCID")
     values = ((name, process.environ.get(name, "")) for name in names)
     return tuple((name, int(text)) for name, text in values if text.isdecimal() and len(text) < 9)
+
+
+def is_desktop_program(name: str, mem_mib: float | None) -> bool:
+    """For one that both draws and computes: a browser does, but so does a training that renders."""
+    is_python = _ANY_PYTHON.match(name) or _ANY_PYTHON.match(PurePath(name).name)
+    return mem_mib is not None and mem_mib <= _DESKTOP_PROGRAM_MIB and not is_python
 
 
 def serves_gpus(process: Process) -> bool:

@@ -51,6 +51,7 @@ class RunTracker:
         self._cpu: dict[ProcessId, tuple[float, float]] = {}
 
     def count(self, gpus: Sequence[Gpu] | None, now: float) -> Census:
+        gpus = gpus and [_with_desktop_marked(gpu) for gpu in gpus]
         listed = [process for gpu in gpus or () for process in gpu.processes or ()]
         stats = {process.pid: read_stat(process.pid) for process in listed}
         memory_mib: dict[int, float] = defaultdict(float)
@@ -155,3 +156,15 @@ class RunTracker:
             return process.model_copy(update={"run": run.id, "user": run.user})
         found = read_process(process.pid)
         return process.model_copy(update={"user": found and user_name(found.uid)})
+
+
+def _with_desktop_marked(gpu: Gpu) -> Gpu:
+    def mark(listed: GpuProcess) -> GpuProcess:
+        process = read_process(listed.pid) if listed.draws and not listed.graphics else None
+        if process and commands.is_desktop_program(process.argv[0], listed.mem_mib):
+            return listed.model_copy(update={"graphics": True})
+        return listed
+
+    if not any(each.draws for each in gpu.processes or ()):
+        return gpu
+    return gpu.model_copy(update={"processes": [mark(each) for each in gpu.processes or ()]})

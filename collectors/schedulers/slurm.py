@@ -1,5 +1,6 @@
 """Slurm, through squeue, sinfo, scontrol and scancel."""
 
+import asyncio
 import re
 import secrets
 import time
@@ -26,6 +27,7 @@ _UNWANTED = {
 }
 _UNKNOWN_JOB = "Invalid job id specified"
 _SIGVTALRM = 26
+_DELIVERY_S = 1.0
 _MOST_SINGLE_QUERIES = 10
 _MOST_TRIES = 3
 _MOST_REMEMBERED = 1000
@@ -95,8 +97,11 @@ class Slurm:
         guard = [] if waiting_task else [f"--user={user}"]
         if abruptly and row.job.state == "running":
             # scancel turns KILL into its usual TERM. No trainer catches this one, and it is fatal.
-            with suppress(SchedulerError):
-                await self._ask("scancel", *guard, "--full", f"--signal={_SIGVTALRM}", row.job.id)
+            # The steps get it first: once the batch script dies, Slurm sends them SIGTERM.
+            for reach in ([], ["--full"]):
+                with suppress(SchedulerError):
+                    await self._ask("scancel", *guard, *reach, f"--signal={_SIGVTALRM}", row.job.id)
+                    await asyncio.sleep(_DELIVERY_S)
         # Never the number: for an array's last task it means every task, and for others none.
         await self._ask("scancel", *guard, row.job.id)
 

@@ -2,13 +2,13 @@
 
 import re
 from contextlib import suppress
-from pathlib import PurePath
 from typing import Literal
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from collectors.events import Gpu, GpuProcess, Health, MigSlice
 from collectors.gpus.source import Sample
+from collectors.runs.commands import is_desktop_program
 
 _START, _END = "<nvidia_smi_log>", "</nvidia_smi_log>"
 _NUMBER = re.compile(r"(-?[0-9]{1,12}(?:\.[0-9]{1,9})?)(?: ?(?:%|MiB|W|C))?")
@@ -33,8 +33,6 @@ _UNCORRECTED = (
     *("sram_uncorrectable_parity", "sram_uncorrectable_secded"),
 )
 _IMPOSSIBLE_PIDS = (0, 2**32 - 1)
-_DESKTOP_PROGRAM_MIB = 1024
-_PYTHON = re.compile(r"i?python|pypy|pt_|\w+::")  # also as its libraries retitle it
 
 
 def read_report(text: str) -> Sample:
@@ -135,12 +133,8 @@ def _processes(gpu: Element, *, lost: bool) -> tuple[list[GpuProcess] | None, bo
 
 
 def _only_draws(entry: Element, mem_mib: float | None) -> bool:
-    """A browser shows as C+G, but so does a training that renders its environment."""
     kind, name = _text(entry, "type"), _text(entry, "process_name")
-    if kind != "C+G" or name is None or mem_mib is None:
-        return kind == "G"
-    is_python = _PYTHON.match(name) or _PYTHON.match(PurePath(name).name)
-    return mem_mib <= _DESKTOP_PROGRAM_MIB and not is_python
+    return kind == "G" or (kind == "C+G" and name is not None and is_desktop_program(name, mem_mib))
 
 
 def _slices(gpu: Element) -> list[MigSlice]:

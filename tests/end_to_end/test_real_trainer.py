@@ -25,7 +25,7 @@ async def test_a_hang_and_a_clash_give_one_message_each(machine, slack):
     await bot.run_where(lambda run: run["step"] == 17, 180)
 
     listing = await (await slack.command("/gpus")).wait("GPUs free")
-    assert re.search(rf"gpu1 +0 +{ME} +97% +20/80G +hf_train \(gpu1:\d+\) +17/200", listing.text)
+    assert re.search(rf"gpu1 +0 +{ME} +97% +20/80G\s+hf_train \(gpu1:\d+\) +17/200", listing.text)
     assert re.search(r"gpu1 +1 +free", listing.text)
 
     stall = await slack.wait_for("stalled", 30)

@@ -64,10 +64,13 @@ async def test_alerts_print_and_commands_can_be_typed(machine):
 
 async def test_gpus_tells_free_from_busy_from_unknown(machine):
     sleeper = machine.children.start(["sleep", "600"])
+    browser = Process(
+        machine.children.start(["tail", "-f", os.devnull]).pid, 180, "compute+graphics"
+    )
     sliced = [Process(sleeper.pid, gpu_instance=2)]
     machine.nvml.set(
         [
-            Gpu(processes=[Process(os.getpid(), 4, "graphics")]),
+            Gpu(processes=[Process(os.getpid(), 4, "graphics"), browser]),
             Gpu(mig=[MigDevice(1), MigDevice(2)], processes=sliced),
             Gpu(processes=[Process(4_000_000, 9000)]),
             Gpu(fail={"processes": "UNKNOWN", "utilization": "UNKNOWN"}),

@@ -19,7 +19,7 @@ def test_a_failure_gives_the_first_error_its_kind_and_a_hint_and_never_resolves(
     (message,) = line.messages
     assert message.card.lines[:2] == ("Cause: out of GPU memory (cuda_oom).", OOM["text"])
     assert "batch size" in message.card.lines[2]
-    assert [button.label for button in message.card.buttons] == ["Log"]
+    assert [button.label for button in message.card.buttons] == ["Acknowledge", "Log"]
     assert list(line.engine.alerts) == []
 
 

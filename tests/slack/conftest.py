@@ -53,7 +53,7 @@ class Driver:
             self.requests.append(request)
             return Answer(id=request.id, refusal="the node is a stand-in")
 
-        self.bot.bus.collectors["gpu1"] = ask
+        self.bot.bus.attach("gpu1", ask)
         began, about = time.time() - 10 * steps - silent_s, {"node": "gpu1", "run": "gpu1:41"}
         events = [RunEvent(time=began, user="ana", name=name, pids=[41], started=began, **about)]
         for tick in range(steps + silent_s // 10):

@@ -77,7 +77,7 @@ def test_any_card_is_accepted_and_mentions_only_its_owner(card):
 
 
 def test_a_table_too_long_says_how_much_is_missing():
-    table = tuple((f"gpu{n}", "x" * 60) for n in range(1000))
+    table = tuple((f"gpu{n}", "x" * 30) for n in range(1000))
     text = "\n".join(strings(render(Card("GPUs", table=table))["blocks"]))
     assert len(text) < 10_000
     assert f"… and {1000 - text.count('gpu')} more lines" in text
@@ -86,4 +86,4 @@ def test_a_table_too_long_says_how_much_is_missing():
 def test_one_long_cell_hides_no_other_column():
     card = Card("Runs", table=(("x" * 5000, "ana"), ("llama", "bo")))
     rows = list(strings(render(card)["blocks"]))[1].splitlines()[1:-1]
-    assert [row.split()[-1] for row in rows] == ["ana", "bo"]
+    assert [row.strip() for row in rows[1:]] == ["ana", "llama", "bo"]

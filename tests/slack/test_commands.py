@@ -46,7 +46,7 @@ async def test_only_the_owner_or_an_admin_may_cancel(start, slack, settings, all
         await bot.train()
         replies = {user: await ask(slack, "/cancel", "llama", user) for user in slack.users}
     assert {user for user, reply in replies.items() if reply.buttons} == allowed
-    assert "not mapped" in replies["U4"].text
+    assert "not linked" in replies["U4"].text
 
 
 async def test_a_big_lab_mapped_by_email_costs_one_lookup(start, slack, answers):
@@ -141,7 +141,7 @@ async def test_a_command_that_breaks_still_answers(start, slack, monkeypatch):
         ("a&amp;b &lt;c&gt; &amp;lt; x&copy", "a&b <c> &lt; x&copy"),
         ("“llama” ‘7b’ —now", "\"llama\" '7b' --now"),
         ("cancel\xa0llama\u200b", "cancel llama"),
-        ("<@U1|alice> <@U2> <#C1|gpu-alerts> <!here>", "@alice @U2 #gpu-alerts @here"),
+        ("<@U1|alice> <@U2> <#C1|gpu-alerts> <!here>", "@U1 @U2 #gpu-alerts @here"),
     ],
 )
 def test_typed_text_is_recovered(sent, typed):

@@ -32,10 +32,16 @@ class Children:
         return self
 
     def __exit__(self, *_):
+        running = [child.pid for child in self._started if child.poll() is None]
+        doomed = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TEST_CHILD_OF") == self._mark:
-                    process.kill()
+                if process.pid in running or process.environ().get("TEST_CHILD_OF") == self._mark:
+                    # One that clears its environment is found only through its parent.
+                    doomed += [process, *process.children(recursive=True)]
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.kill()
         for child in self._started:
             child.kill()
             child.wait()
