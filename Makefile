@@ -11,7 +11,7 @@ demo: $(VENV)/.has-gpuward
 
 # The tests mostly wait on other processes, so more workers than cores still pays.
 test: $(VENV)/.has-test
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(if $(HEAVY),,--light) $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -12,6 +12,12 @@ _OUTSIDE = ("GPUWARD_", "SLACK_", "SLURM_", "SGE_", "XDG_STATE_HOME", "PYTHONUNB
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
+    parser.addoption("--light", action="store_true", help="skip the tests marked heavy")
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--light") and item.get_closest_marker("heavy"):
+        pytest.skip("heavy: needs real trainers, schedulers or servers, or minutes. Use HEAVY=1")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -42,8 +42,8 @@ def panels_of(chart: Chart) -> list[Panel]:
 
 def _speed(chart: Chart) -> Panel:
     def rate(span: Span) -> float:
-        # Less than this is rounding.
-        return span.steps / span.timed_s if span.timed_s > 0.5 else math.nan
+        is_rounding = span.timed_s <= min(0.5, (span.end - span.start) / 2)
+        return math.nan if is_rounding else span.steps / span.timed_s
 
     points, usual = _levels(chart.spans, rate), chart.usual_steps_per_s
     moving = [value for value in _values(points) if value > 0]

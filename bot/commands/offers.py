@@ -32,7 +32,7 @@ def modes(engine: Engine, run: Run) -> list[Mode]:
 def for_run(engine: Engine, run: Run) -> Card:
     offered, siblings = modes(engine, run), ways.siblings(run, engine.cluster)
     ranks = sum(len(part.ranks) for part in run.live_parts)
-    stops = [f"{plural(ranks, 'rank')}, with their launcher and children"] * bool(ranks)
+    stops = [f"{plural(ranks, 'rank')}, with any launcher and child processes"] * bool(ranks)
     stops += [f"job {run.job}"] * bool(ways.job_ending(run, engine.cluster))
     facts = (
         *phrases.summary(run, engine.now),

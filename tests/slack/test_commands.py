@@ -152,6 +152,6 @@ async def test_typed_text_finds_the_run_and_mentions_nobody(start, slack):
     async with start(commands=True) as bot:
         await bot.train(name="r&d.ai")
         assert (await ask(slack, "/gpus", "cancel\xa0“<http://r&amp;d.ai|r&amp;d.ai>”")).buttons
-        echo = await ask(slack, "/gpus", "<@U2|bob> <!channel> @here &lt;!everyone&gt;")
+        echo = await ask(slack, "/gpus", "x <@U2|bob> <!channel> @here &lt;!everyone&gt;")
     assert "No run is named" in echo.text
     assert not echo.mentions
