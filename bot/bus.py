@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 from bot.cancel.machine import REQUEST_LIFE_S
 from bot.cancel.record import Dispatch
@@ -11,6 +12,7 @@ from bot.clock import Clock
 from bot.engine import Change, Engine
 from bot.store.recording import Recorder
 from bot.store.records import Store
+from bot.store.snapshots import Snapshots
 from collectors.events import Event
 from collectors.link.base import Ask
 from collectors.requests import Answer, Request
@@ -20,7 +22,10 @@ log = logging.getLogger(__name__)
 _QUEUE_LENGTH = 10_000
 _BATCH = 500
 _TICK_S = 0.25
-_SNAPSHOT_S = 30.0
+# A poll arrives in several messages. Letting them gather judges it once.
+_GATHER_S = 0.05
+_MOST_UNSTORED = 10_000
+_RETRY_S = 1.0
 _FROZEN_S = 5.0
 
 
@@ -63,21 +68,26 @@ class Bus:
         return node in self.collectors or (known is not None and known.source != "publisher")
 
     async def run(self) -> None:
-        snapshot_at = self.clock() + _SNAPSHOT_S
+        cluster = self.engine.cluster
+        snapshots = Snapshots(self.store, cluster, self.clock())
         try:
             while True:
+                # Rather than lose an alert, stop judging. Collectors keep their events meanwhile.
+                while len(self._unstored) >= _MOST_UNSTORED:
+                    await asyncio.sleep(_RETRY_S)
+                    self.carry_out(())
                 events = []
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_TICK_S):
                         events.append(await self._queue.get())
                 self._turn([*events, *self._waiting(_BATCH)])
-                if self.clock() >= snapshot_at:
-                    snapshot_at = self.clock() + _SNAPSHOT_S
-                    self._snapshot()
-                await asyncio.sleep(0)  # a full queue must not starve commands
+                if self.clock() >= snapshots.due_at:
+                    self._save(snapshots.store_part)
+                # Even a full queue must not starve commands.
+                await asyncio.sleep(_GATHER_S if events and self._queue.empty() else 0)
         finally:
             self._turn(self._waiting(_QUEUE_LENGTH))
-            self._snapshot()
+            self._save(partial(self.store.snapshot, cluster))
 
     def _waiting(self, most: int) -> list[Event]:
         return [self._queue.get_nowait() for _ in range(min(most, self._queue.qsize()))]
@@ -130,13 +140,15 @@ class Bus:
         answer = await self.ask(dispatch.node, dispatch.request)
         self.carry_out(self.engine.cancels.note_answer(answer, self.clock()))
 
-    def _snapshot(self) -> None:
+    def _save(self, write: Callable[[float], None]) -> None:
+        if self._unstored:
+            return  # a run stored as ended, without its notice, would never be announced
         try:
-            self.store.snapshot(self.engine.cluster, self.clock())
+            write(self.clock())
         except Exception as error:
             self._note_store_failure(error)
         else:
-            self._store_failed = bool(self._unstored)
+            self._store_failed = False
 
     def _note_store_failure(self, error: Exception) -> None:
         if not self._store_failed:

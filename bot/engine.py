@@ -12,7 +12,7 @@ from bot.alerts.herald import Herald
 from bot.alerts.lifecycle import Lifecycle
 from bot.alerts.wishes import grant_wishes
 from bot.cancel.desk import CancelDesk
-from bot.cancel.policy import Policies
+from bot.cancel.policy import Policies, owner_asks
 from bot.cancel.record import AuditEntry, Cancel, Dispatch
 from bot.cards import Notice
 from bot.config import Config
@@ -25,7 +25,8 @@ from collectors.units import MINUTE
 
 log = logging.getLogger(__name__)
 
-Change = AlertChange | Notice | Board | Cancel | Dispatch | AuditEntry
+# A `Run` is one that must be stored with what is said of it, or a restart would say it again.
+Change = AlertChange | Notice | Board | Cancel | Dispatch | AuditEntry | Run
 Judged = TypeVar("Judged")
 
 _WISHES_EVERY_S = 2.0
@@ -128,9 +129,10 @@ class Engine:
         ):
             return
         key, ended = run_key(run.id), run.ended_at is not None
-        hushed = run.quiet or run.outsider or self.cancels.is_stopping(run)
+        hushed = run.outsider or self.cancels.is_stopping(run)
         for name, rule in self._run_rules.items():
-            skipped = (hushed and rule.about_training) or (ended and not rule.judges_endings)
+            silent = hushed or (run.quiet and not owner_asks(run, name))
+            skipped = (silent and rule.about_training) or (ended and not rule.judges_endings)
             if (
                 skipped
                 or name in run.settled
@@ -141,7 +143,7 @@ class Engine:
             yield from self._note(name, rule, subject, finding, run, run.rhythm.watched_s)
             if finding.final:
                 run.settled.append(name)
-                yield last_word(run, name, finding)
+                yield from (run, last_word(run, name, finding))
             if rule.about_training:
                 firing = name in self.alerts.firing_on(key)
                 yield from self._policies.note(run, name, finding, self.now, firing=firing)
@@ -188,6 +190,7 @@ class Engine:
                     )
             if not {"stall", "failed"} & set(told) and self._ending_is_news(run):
                 yield from ending_notice(run)
+            yield run
 
     def _ending_is_news(self, run: Run) -> bool:
         settings = self.config.alerts

@@ -104,7 +104,10 @@ class Lifecycle:
         del self.by_id[alert.id], self._open[alert.subject.key][alert.rule]
         if not self._open[alert.subject.key]:
             del self._open[alert.subject.key]
-            self.users_on(alert.subject.nodes[0]).discard(alert.subject.user or "")
+            users = self.users_on(node := alert.subject.nodes[0])
+            users.discard(alert.subject.user or "")
+            if not users:
+                self._users.pop(node, None)
 
 
 def _fire(alert: Alert, card: Card, finding: Finding, run: Run | None, now: float) -> None:

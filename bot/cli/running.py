@@ -1,5 +1,6 @@
 """Commands that run a bot."""
 
+import gc
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,10 @@ from bot.config import load_config
 from bot.demo.play import play
 from bot.store.database import StateError
 from collectors.service import run_until_signalled
+
+# Each poll replaces objects that last until the next. Python's 700 takes that for growth, and keeps
+# stopping the loop to search a large cluster's whole state for cycles.
+_NEW_OBJECTS_TO_COLLECT = 50_000
 
 
 def serve(config_file: Path | None, record: Path | None, *, shadow: bool) -> None:
@@ -20,6 +25,7 @@ def serve(config_file: Path | None, record: Path | None, *, shadow: bool) -> Non
         people = [each for each in config.slack.admins if "@" in each or not each.startswith("S")]
         if config.alerts.shadow and config.slack.bot_token and not people:
             raise UsageError("Shadow mode needs a person, by id or email, under slack.admins.")
+        gc.set_threshold(_NEW_OBJECTS_TO_COLLECT)
         run_until_signalled(partial(app.serve, config, record))
 
 

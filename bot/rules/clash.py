@@ -18,6 +18,7 @@ from collectors.settings import Duration
 from collectors.units import format_duration, format_mib
 
 _MOST_COMMAND_CHARACTERS = 200
+_OVER = Finding(Verdict.CLEAR, "The GPU is no longer shared.")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Clash(RunRule):
 
     def judge(self, run: Run, at: Moment) -> Finding:
         nodes = [at.cluster.nodes[name] for name in run.nodes]
+        if all(map(_shares_nothing, nodes)):
+            return _OVER
         held = [(n, gpu) for n in nodes for gpu in n.gpus if _seats_of(run, gpu)]
         seen = [(n, gpu) for n, gpu in held if n.sampled_s is not None and gpu.occupants_known]
         overlaps = [each for n, gpu in seen for each in _overlaps(run, n, gpu, at.cluster)]
@@ -62,7 +65,13 @@ class Clash(RunRule):
             return _clash(lasting or overlaps, announce=bool(lasting))
         if len(seen) < len(held):
             return UNKNOWN
-        return Finding(Verdict.CLEAR, "The GPU is no longer shared.")
+        return _OVER
+
+
+def _shares_nothing(node: Node) -> bool:
+    """The usual case, which is much quicker to see than who overlaps with whom."""
+    alone = (gpu.occupants_known and len(gpu.occupants) < 2 for gpu in node.gpus)
+    return node.sampled_s is not None and all(alone)
 
 
 def _seats_of(run: Run, gpu: GpuState) -> list[Occupant]:

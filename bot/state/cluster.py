@@ -96,6 +96,7 @@ class Cluster:
                         self._roster.end_part(run, part, "unknown", now)
                 if not any(node.name in run.nodes for run in self.runs.values()):
                     del self.nodes[node.name]
+                    self.queues.forget(node.name)
         self._roster.prune(now)
 
     # Time.
@@ -206,4 +207,6 @@ class Cluster:
             part.off_gpus_since_s = part.off_gpus_since_s and node.watched_s
             fold(run, part, event, self._block_s)
             if isinstance(event, RunEndedEvent):
-                self._roster.end_part(run, part, event.outcome, event.time)
+                # A publisher may use one id on several nodes, and end it on one.
+                for each in [each for each in run.live_parts if each.id == part.id]:
+                    self._roster.end_part(run, each, event.outcome, event.time)

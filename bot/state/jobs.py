@@ -59,6 +59,9 @@ class Queues:
         if queue := self._by_poller.get(poller):
             queue.answering = False
 
+    def forget(self, poller: str) -> None:
+        self._by_poller.pop(poller, None)
+
     def __iter__(self) -> Iterator[Queue]:
         return iter(self._by_poller.values())
 

@@ -25,7 +25,7 @@ _LOW_SHARE_OF_LIMIT = 0.4
 _LIGHT_WORK_UTIL = 70
 
 
-@dataclass
+@dataclass(slots=True)
 class GpuUse:
     """One run's use of one GPU."""
 

@@ -7,7 +7,7 @@ from typing import Literal
 _THROTTLING = {0x60: "thermal throttling", 0x80: "a power brake", 0x08: "a hardware slowdown"}
 
 
-@dataclass
+@dataclass(slots=True)
 class Occupant:
     """One run on one GPU or MIG slice, or one process that belongs to no run."""
 
@@ -22,7 +22,7 @@ class Occupant:
     stray: bool = False  # only a context that a rank of another GPU left here
 
 
-@dataclass
+@dataclass(slots=True)
 class Slice:
     id: int
     profile: str | None
@@ -30,7 +30,7 @@ class Slice:
     mem_total_mib: float | None
 
 
-@dataclass
+@dataclass(slots=True)
 class GpuState:
     index: int
     uuid: str
@@ -64,7 +64,7 @@ class GpuState:
         return next((name for bits, name in _THROTTLING.items() if reasons & bits), None)
 
 
-@dataclass
+@dataclass(slots=True)
 class Node:
     name: str
     heard_at: float  # when its latest event arrived, by the bot's clock

@@ -13,7 +13,7 @@ _BOUNDARY_S = 20.0
 _GAP_MEMORY = 10
 
 
-@dataclass
+@dataclass(slots=True)
 class Longest:
     """The longest pause of the last day or two, so that one bad night is forgotten."""
 
@@ -31,7 +31,7 @@ class Longest:
         self.today_s = max(self.today_s, seconds)
 
 
-@dataclass
+@dataclass(slots=True)
 class Rhythm:
     watched_s: float = 0.0
     silence_s: float = 0.0  # since it last made progress or its checkpoint grew

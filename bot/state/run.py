@@ -12,14 +12,14 @@ from collectors.events import OnSigterm, Outcome
 _BUSY_CORES = 0.5
 
 
-@dataclass
+@dataclass(slots=True)
 class Rank:
     pid: int
     number: int | None = None
     cpu_cores: float | None = None  # smoothed over a few samples
 
 
-@dataclass
+@dataclass(slots=True)
 class Failure:
     kind: str
     text: str
@@ -27,7 +27,7 @@ class Failure:
     advances: int  # the run's count at the time; any progress since makes this nothing
 
 
-@dataclass
+@dataclass(slots=True)
 class Part:
     """What one collector reports of the run."""
 
@@ -46,7 +46,7 @@ class Part:
     outcome: Outcome | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Run:
     id: str
     started: float

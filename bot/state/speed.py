@@ -11,7 +11,7 @@ _LONGEST_DIP_BLOCKS = 7
 _NEAR_USUAL = 0.875
 
 
-@dataclass
+@dataclass(slots=True)
 class Block:
     units: float = 0.0  # steps or epochs
     seconds: float = 0.0
@@ -21,7 +21,7 @@ class Block:
         return self.units / self.seconds
 
 
-@dataclass
+@dataclass(slots=True)
 class Speed:
     """Rates are units a second."""
 

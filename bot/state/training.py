@@ -14,7 +14,7 @@ _FIRST_TRIAL_EPOCH = 2  # earlier ones include compiling
 _KEPT_SAVES = 16
 
 
-@dataclass
+@dataclass(slots=True)
 class Save:
     path: str
     step: int | None
@@ -23,7 +23,7 @@ class Save:
     at: float
 
 
-@dataclass
+@dataclass(slots=True)
 class Training:
     step: int | None = None
     total_steps: int | None = None
@@ -108,7 +108,8 @@ class Training:
             rhythm.has_progressed |= moved
             return
         if event.loss is not None:
-            self.bad_losses = 0 if math.isfinite(event.loss) else self.bad_losses + 1
+            in_a_row = event.bad_losses or self.bad_losses + 1
+            self.bad_losses = 0 if math.isfinite(event.loss) else in_a_row
         if moved:
             rhythm.note_progress()
 

@@ -1,6 +1,5 @@
 """Storing what the engine decides and knows."""
 
-import sqlite3
 from collections.abc import Collection, Iterable
 from dataclasses import astuple
 from itertools import islice, starmap
@@ -18,6 +17,7 @@ from bot.state.cluster import Cluster
 from bot.state.node import Node
 from bot.state.run import Run
 from bot.state.usage import Meter, Usage
+from bot.store.connection import Database
 from bot.store.messages import Messages
 from collectors.units import DAY, HOUR
 
@@ -37,7 +37,7 @@ def _encode(value: object) -> str:
 
 
 class Store:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: Database) -> None:
         self._db = connection
         self.messages = Messages(connection)
 
@@ -55,6 +55,8 @@ class Store:
     def commit(self, changes: Iterable[Change], cluster: Cluster, now: float) -> None:
         """One transaction, so that no change is ever stored without its notice or its run."""
         board = None
+        runs: set[str | None] = set()
+        nodes: set[str] = set()
         with self._db:
             for change in changes:
                 if isinstance(change, Notice):
@@ -63,7 +65,11 @@ class Store:
                     closed_at = now if change.stage == "done" else None
                     row = (change.id, closed_at, _encode(change))
                     self._db.execute("REPLACE INTO cancels VALUES (?, ?, ?)", row)
-                    self._save_subject(cluster, change.run, (t.node for t in change.targets))
+                    runs.add(change.run)
+                    nodes.update(target.node for target in change.targets)
+                elif isinstance(change, Run):
+                    runs.add(change.id)
+                    nodes.update(change.nodes)
                 elif isinstance(change, Board):
                     board = change
                 elif isinstance(change, AuditEntry):
@@ -72,29 +78,52 @@ class Store:
                     alert = change.alert
                     row = (alert.id, alert.resolved_at, _encode(alert))
                     self._db.execute("REPLACE INTO alerts VALUES (?, ?, ?)", row)
-                    self._save_subject(cluster, alert.subject.run, alert.subject.nodes)
+                    runs.add(alert.subject.run)
+                    nodes.update(alert.subject.nodes)
+            self._save_subjects(cluster, runs, nodes)
             if board:
                 self._db.execute("REPLACE INTO board VALUES (1, ?)", (_encode(board),))
 
     def snapshot(self, cluster: Cluster, now: float) -> None:
         """Store every node and run, and forget what is past its time."""
         with self._db:
-            self._db.execute("DELETE FROM nodes")
-            self._db.execute("DELETE FROM runs")
-            self._save(cluster.nodes.values(), cluster.runs.values())
+            self._save(cluster, cluster.nodes, cluster.runs.values())
+        self.tidy(cluster)
+        self.expire(now)
+
+    def save_nodes(self, cluster: Cluster, names: Collection[str]) -> None:
+        """A part of a snapshot. A run goes with its first node, until `commit` stores its end."""
+        unended = (run for run in cluster.runs.values() if not run.concluded)
+        with self._db:
+            self._save(cluster, names, [run for run in unended if run.parts[0].node in names])
+
+    def tidy(self, cluster: Cluster) -> None:
+        """Add up the usage, and forget the nodes and runs that the cluster has forgotten."""
+        with self._db:
+            for table, key, kept in (
+                ("nodes", "name", cluster.nodes),
+                ("runs", "id", cluster.runs),
+            ):
+                stored = self._db.execute(f"SELECT {key} FROM {table}")
+                gone = [row for row in stored if row[0] not in kept]
+                self._db.executemany(f"DELETE FROM {table} WHERE {key} = ?", gone)
+            self._db.executemany(
+                """INSERT INTO usage VALUES (?, ?, ?, ?) ON CONFLICT (hour, user) DO UPDATE
+                   SET held_s = held_s + excluded.held_s, idle_s = idle_s + excluded.idle_s""",
+                ((*key, u.held_s, u.idle_s) for key, u in cluster.meter.unstored.items()),
+            )
+        cluster.meter.unstored.clear()
+
+    def expire(self, now: float) -> None:
+        """Forget what is past its time. It reads whole tables."""
+        with self._db:
             self._db.execute("DELETE FROM alerts WHERE closed_at < ?", (now - _RETENTION_S,))
             self._db.execute("DELETE FROM cancels WHERE closed_at < ?", (now - _RETENTION_S,))
             self._db.execute("DELETE FROM audit WHERE time < ?", (now - _AUDIT_RETENTION_S,))
             self._db.execute(
                 "DELETE FROM usage WHERE hour < ?", ((now - _AUDIT_RETENTION_S) / HOUR,)
             )
-            self._db.executemany(
-                """INSERT INTO usage VALUES (?, ?, ?, ?) ON CONFLICT (hour, user) DO UPDATE
-                   SET held_s = held_s + excluded.held_s, idle_s = idle_s + excluded.idle_s""",
-                ((*key, u.held_s, u.idle_s) for key, u in cluster.meter.unstored.items()),
-            )
             self.messages.forget_before(now - _RETENTION_S)
-        cluster.meter.unstored.clear()
 
     def usage(self, since: float, meter: Meter) -> dict[str, Usage]:
         """By user, from the start of that hour."""
@@ -112,12 +141,18 @@ class Store:
         theirs = (e for e in entries if people is None or e.who in people or e.owner in people)
         return list(islice(theirs, most))
 
-    def _save_subject(self, cluster: Cluster, run: str | None, names: Iterable[str]) -> None:
-        nodes = [cluster.nodes[name] for name in names if name in cluster.nodes]
-        runs = {run, *(key for node in nodes for key in node.runs)}
-        self._save(nodes, [cluster.runs[key] for key in runs if key in cluster.runs])
+    def _save_subjects(self, cluster: Cluster, runs: set[str | None], names: set[str]) -> None:
+        """The nodes' other runs too: a node's record says which events have been applied."""
+        keys = runs.union(*(cluster.nodes[name].runs for name in names if name in cluster.nodes))
+        self._save(cluster, names, [cluster.runs[key] for key in keys if key in cluster.runs])
 
-    def _save(self, nodes: Iterable[Node], runs: Iterable[Run]) -> None:
+    def _save(self, cluster: Cluster, names: Iterable[str], runs: Collection[Run]) -> None:
+        names = set(names)
+        # A run cannot be restored without every one of its nodes.
+        others = {name for run in runs for name in run.nodes} - names
+        query = "SELECT 1 FROM nodes WHERE name = ?"
+        names |= {name for name in others if not self._db.execute(query, (name,)).fetchone()}
+        nodes = (cluster.nodes[name] for name in sorted(names) if name in cluster.nodes)
         self._db.executemany(
             "REPLACE INTO nodes VALUES (?, ?)", ((n.name, _encode(n)) for n in nodes)
         )
