@@ -1,0 +1,19 @@
+"""How long `gpuward --help` takes: python -m benchmarks.start_up"""
+
+import statistics
+import subprocess
+import time
+
+from benchmarks import measure
+from tests.support.serve import BIN
+
+seconds = []
+for _ in range(20):
+    began = time.perf_counter()
+    subprocess.run([BIN / "gpuward", "--help"], check=True, stdout=subprocess.DEVNULL)
+    seconds.append(time.perf_counter() - began)
+middle = statistics.median(seconds)
+print(
+    f"gpuward --help: median {middle:.3f} s ({measure.verdict(middle <= 0.3)}), "
+    f"longest {max(seconds):.3f} s; {measure.machine()}"
+)
