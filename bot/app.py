@@ -21,6 +21,7 @@ from bot.health import Health
 from bot.http.heartbeat import beat, heartbeat_address
 from bot.http.monitoring import monitoring_routes
 from bot.http.server import listening
+from bot.nats.access import bot_access
 from bot.slack.api import SlackApi, proxy_for
 from bot.slack.connection import check_tokens, stay_connected
 from bot.slack.directory import Directory
@@ -28,9 +29,8 @@ from bot.slack.listeners import Listeners
 from bot.slack.pictures import Pictures
 from bot.slack.sender import SlackSender
 from bot.slack.services import SlackServices
-from bot.store.database import open_database
+from bot.store.opening import open_store
 from bot.store.recording import Recorder
-from bot.store.records import Store
 from bot.terminal.console import Console, operator
 from bot.terminal.pictures import save_chart
 from collectors.agent import Agent
@@ -58,6 +58,7 @@ class Options:
     observer: Callable[[Change], None] | None = None
     takes_commands: bool = True
     heartbeat: bool = False  # a demo or a watch must not vouch for the real bot
+    reads_nats: bool = False  # nor take its events
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ async def running(config: Config, options: Options | None = None) -> AsyncIterat
     """The bot and its own collector, for as long as the block lasts. If a part dies, all do."""
     options = options or Options()
     async with AsyncExitStack() as stack:
-        store = Store(stack.enter_context(open_database(config.server.state_dir)))
+        store = stack.enter_context(open_store(config.server.state_dir))
         clock, record = steady_clock(), options.record
         recorder = stack.enter_context(closing(Recorder(record, clock()))) if record else None
         bus = Bus(Engine(config, clock(), store.load()), store, clock, recorder)
@@ -93,12 +94,13 @@ async def running(config: Config, options: Options | None = None) -> AsyncIterat
             loops.append(await _ssh_watch(config, bus, stack))
         monitoring = monitoring_routes(bus.engine, health)
         doors = listening(config.server, bus, commands, operator(), monitoring)
+        nats = _nats(config, bus) if options.reads_nats else nullcontext()
         with first_error():
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(loop()) for loop in loops]
                 try:
                     # Closed first, so that the bus still takes in whatever was accepted.
-                    async with doors if options.takes_commands else nullcontext():
+                    async with doors if options.takes_commands else nullcontext(), nats:
                         yield Bot(bus, commands, agent.jobs if agent else None)
                 finally:
                     for task in tasks:
@@ -108,7 +110,7 @@ async def running(config: Config, options: Options | None = None) -> AsyncIterat
 
 
 async def serve(config: Config, record: Path | None, stop: asyncio.Event) -> None:
-    async with running(config, Options(record=record, heartbeat=True)):
+    async with running(config, Options(record=record, heartbeat=True, reads_nats=True)):
         watching = f"Watching {config.collector.node}." if config.collector.enabled else "Started."
         if not config.slack.bot_token:
             log.info("%s With no Slack tokens, alerts print here. Type /gpus or /cancel.", watching)
@@ -136,6 +138,20 @@ def _collector(config: Config, bus: Bus, health: Health, options: Options) -> Ag
     )
     bus.attach(settings.node, agent.answer)
     return agent
+
+
+@asynccontextmanager
+async def _nats(config: Config, bus: Bus) -> AsyncIterator[None]:
+    if (access := bot_access(config)) is None:
+        yield
+        return
+    from bot.nats.listener import Listener  # nats-py is an extra
+
+    with first_error():
+        async with asyncio.TaskGroup() as group:
+            listening = group.create_task(Listener(bus, access).run())
+            yield
+            listening.cancel()
 
 
 async def _ssh_watch(config: Config, bus: Bus, stack: AsyncExitStack) -> Loop:

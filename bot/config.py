@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from bot.rules.registry import Rules
 from bot.state.site import Site
-from collectors.config import CollectorSettings, SshSettings, default_state_dir
+from collectors.config import CollectorSettings, SshSettings, default_state_dir, nats_servers
 from collectors.settings import (
     Duration,
     Items,
@@ -37,6 +37,10 @@ def _address(address: str | None) -> str | None:
     return address and split_address(address) and address
 
 
+def _nats_address(url: SecretStr | None) -> SecretStr | None:
+    return url and SecretStr(nats_servers(url.get_secret_value()))
+
+
 def _shaped(pattern: str, should_be: str) -> AfterValidator:
     def check(value: str | SecretStr | None) -> str | SecretStr | None:
         text = value.get_secret_value() if isinstance(value, SecretStr) else value
@@ -60,6 +64,11 @@ class ServerSettings(Section):
     admin_token: Secret = None
     tls_cert: UserPath | None = None
     tls_key: UserPath | None = None
+    nats_url: Annotated[Secret, AfterValidator(_nats_address)] = None
+    nats_user: OptionalText = None
+    nats_password: Secret = None
+    nats_token: Secret = None
+    nats_ca_file: UserPath | None = None
     heartbeat_url: Annotated[Secret, _shaped(r"https?://\S+", "an http or https address")] = None
     heartbeat_interval: PositiveDuration = 60
 

@@ -15,7 +15,7 @@ from collectors.clock import Clock, steady_clock
 from collectors.config import CollectorSettings, default_state_dir
 from collectors.gpus.source import NvmlSource
 from collectors.link.base import Link, TurnedAwayError
-from collectors.link.websocket import WebSocketLink
+from collectors.link.choose import choose_link
 from collectors.service import first_error, run_until_signalled
 from collectors.settings import ConfigError, Section, Settings, UserPath, load
 
@@ -42,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="gpuward-collector",
         description="Report this node's GPUs and runs to a gpuward bot on another machine. "
-        "It needs the settings collector.bot_url and collector.token.",
+        "It needs the settings collector.bot_url and, unless that is NATS, collector.token.",
     )
     parser.add_argument(
         "--config",
@@ -53,7 +53,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         config, now = load(_Config, arguments.config, {}), steady_clock()
-        run_until_signalled(partial(_collect, config, WebSocketLink(config.collector, now), now))
+        run_until_signalled(partial(_collect, config, choose_link(config.collector, now), now))
     except (ConfigError, TurnedAwayError) as error:
         for line in str(error).splitlines():
             print(f"{parser.prog}: {''.join(filter(str.isprintable, line))}", file=sys.stderr)

@@ -8,8 +8,9 @@ from bot.doctor import cluster, machine, network, slack
 from bot.doctor.result import Result, ok, problem
 from bot.http.heartbeat import heartbeat_address
 from bot.http.tls import serving_context
+from bot.nats.access import bot_access
 from collectors.clock import steady_clock
-from collectors.link.websocket import WebSocketLink
+from collectors.link.choose import choose_link
 from collectors.schedulers.commands import TIMEOUT_S
 from collectors.settings import ConfigError
 from collectors.ssh.hosts import expand_hosts
@@ -28,6 +29,7 @@ async def examine(config: Config, *, send_test: bool = False) -> list[Result]:
         "scheduler": (cluster.check_scheduler(config), 3 * TIMEOUT_S),
         "ssh": (cluster.check_ssh(config, hosts), 2 * config.ssh.timeout + _USUAL_S),
         "link": (network.check_link(config), _USUAL_S),
+        "nats": (network.check_nats(config), _USUAL_S),
         "bot": (network.check_bot(config), _USUAL_S),
     }
     found = await asyncio.gather(*(_gather(name, *checks[name]) for name in checks))
@@ -37,10 +39,11 @@ async def examine(config: Config, *, send_test: bool = False) -> list[Result]:
 def _check_settings(config: Config) -> list[str]:
     """Returns the ssh hosts."""
     heartbeat_address(config.server)
+    bot_access(config)
     if config.server.listen:
         serving_context(config.server)
     if config.collector.bot_url:
-        WebSocketLink(config.collector, steady_clock())
+        choose_link(config.collector, steady_clock())
     try:
         return expand_hosts(config.ssh.hosts)
     except ValueError as error:

@@ -11,9 +11,11 @@ from yarl import URL
 from bot.config import Config, split_address
 from bot.doctor.result import Result, note, ok, problem, problem_from
 from bot.http.client import BotError, NoBotError, connect
+from bot.nats.access import bot_access
 from collectors.config import CollectorSettings
 from collectors.host.lanes import in_thread
 from collectors.link import frames
+from collectors.link.nats.access import collector_access
 from collectors.link.tls import distrust, trusting
 
 _ANSWER_S = 10.0
@@ -26,8 +28,23 @@ _HEALTH_MENDS = {
 }
 
 
+async def check_nats(config: Config) -> AsyncIterator[Result]:
+    """A file with only a collector's settings may be a node's, which may not see the stream."""
+    server, collector = config.server, config.collector
+    if (access := bot_access(config)) is None:
+        return
+    from bot.doctor import nats  # nats-py is an extra
+
+    if server.nats_url or server.nats_user or server.nats_token:
+        async for result in nats.check_as_bot(access):
+            yield result
+    if collector.uses_nats:
+        async for result in nats.check_as_collector(collector_access(collector), collector.node):
+            yield result
+
+
 async def check_link(config: Config) -> AsyncIterator[Result]:
-    if not (url := config.collector.bot_url):
+    if not (url := config.collector.bot_url) or config.collector.uses_nats:
         return
     secure = URL(url).scheme in ("https", "wss")
     try:

@@ -58,6 +58,16 @@ class Backlog:
         """Oldest first."""
         return list(takewhile(lambda each: each.seq > seq, reversed(self._entries.values())))[::-1]
 
+    def oldest(self, room_bytes: int) -> list[Entry]:
+        """As many as fit, but at least one if there is one."""
+        entries: list[Entry] = []
+        for entry in self._entries.values():
+            room_bytes -= len(entry.line) + 1
+            if entries and room_bytes < 0:
+                break
+            entries.append(entry)
+        return entries
+
     def acknowledge(self, seq: int) -> None:
         """The bot has everything up to this number."""
         while self._droppable and self._droppable[0] <= seq:

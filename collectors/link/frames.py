@@ -1,4 +1,4 @@
-"""What travels on the WebSocket: events as JSON Lines in binary messages, and these as text."""
+"""What travels beside events: as text on the WebSocket, and as requests and replies on NATS."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,13 +15,14 @@ MISSED_PINGS = 3
 
 
 class Hello(Record):
-    """The collector's first frame. The bot answers with `Pong` or `Refused`."""
+    """The collector's first frame, and on NATS its ping. The bot sends `Pong` or `Refused`."""
 
     kind: Literal["hello"] = "hello"
     node: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
     stream: Name
     process: Name  # where a person would find it
     sent: FiniteFloat
+    ping_s: FiniteFloat = PING_S
 
 
 class Refused(Record):
@@ -40,7 +41,8 @@ class Pong(Record):
     kind: Literal["pong"] = "pong"
     sent: FiniteFloat  # the ping's, on the node's clock
     time: FiniteFloat  # on the bot's clock
-    applied: int  # the latest `seq` that the bot has acted on, or -1
+    applied: int = -1  # on the WebSocket, the latest `seq` that the bot has acted on
+    life: str = ""  # on NATS, changes whenever the bot may have forgotten something
 
 
 class Call(Record):
@@ -62,7 +64,7 @@ Frame = Hello | Refused | Ping | Pong | Call | Result
 _ADAPTER: TypeAdapter[Frame] = TypeAdapter(Annotated[Frame, Field(discriminator="kind")])
 
 
-def parse_frame(text: str) -> Frame | None:
+def parse_frame(text: str | bytes) -> Frame | None:
     """None for a frame that this release cannot read."""
     try:
         return _ADAPTER.validate_json(text)

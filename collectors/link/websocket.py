@@ -1,88 +1,54 @@
 """The collector's end of the WebSocket to the bot."""
 
 import asyncio
-import logging
 import os
-import random
-import socket
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import aiohttp
 from yarl import URL
 
 from collectors.clock import Clock
 from collectors.config import CollectorSettings
-from collectors.events import BadEventError, Event, parse_event
 from collectors.link import frames
-from collectors.link.answering import answer_remote
-from collectors.link.backlog import Backlog
 from collectors.link.base import Ask, TurnedAwayError
-from collectors.link.frames import Call, Frame, Hello, Ping, Pong, Refused, Result
-from collectors.link.skew import Skew, shifted
-from collectors.link.tls import distrust, trusting
+from collectors.link.frames import Call, Frame, Ping, Pong, Refused, Result
+from collectors.link.remote import BATCH_BYTES, FLUSH_POLL_S, RemoteLink
+from collectors.link.tls import OUT_OF_DATE, distrust, trusting
 from collectors.settings import ConfigError
-
-log = logging.getLogger(__name__)
 
 Socket = aiohttp.ClientWebSocketResponse[bool]
 
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.5, 20.0
-_BATCH_BYTES = 2**18
-_FLUSH_POLL_S = 0.05
 _CLOSE_S = 0.5
-# OpenSSL's "not yet valid" and "expired", which a node may see until its clock is set.
-_OUT_OF_DATE = (9, 10)
 _BROKEN = (aiohttp.ClientError, OSError)
 
 
-class WebSocketLink:
+class WebSocketLink(RemoteLink):
     def __init__(
         self, settings: CollectorSettings, now: Clock, ping_s: float = frames.PING_S
     ) -> None:
+        super().__init__(settings, now, ping_s)
         self._url, self._token = _address(settings), _token(settings)
         self._secure = self._url.scheme in ("https", "wss")
         self._tls = trusting(settings.ca_file) if self._secure else None
-        self._node, self._now, self._ping_s = settings.node, now, ping_s
-        self._patience_s = frames.MISSED_PINGS * ping_s
-        # No wait is so long that a restart of the bot looks like a silent node.
-        self._longest_wait_s = min(_LONGEST_WAIT_S, max(1.0, 2 * settings.interval))
-        self._backlog, self._skew = Backlog(), Skew()
-        self._has_news = asyncio.Event()
         self._socket: Socket | None = None
-        self._was_welcomed = False
-        self._answering: set[asyncio.Task[None]] = set()
-        self._said: set[str] = set()
-
-    async def publish(self, event: Event) -> None:
-        try:
-            self._backlog.add(event)
-        except ValueError as error:
-            self._say_once(event.type, f"Could not send a {event.type} event: {error}.")
-        if self._backlog.dropped:
-            self._say_once("full", "The backlog is full. Dropping its oldest readings.")
-        self._has_news.set()
 
     async def flush(self) -> None:
         while self._socket is not None and self._backlog:
             with suppress(*_BROKEN):
                 await _send(self._socket, Ping(sent=self._now()))
-            await asyncio.sleep(_FLUSH_POLL_S)
+            await asyncio.sleep(FLUSH_POLL_S)
 
     async def run(self, answer: Ask) -> None:
-        wait_s = _FIRST_WAIT_S
+        async def attempt() -> None:
+            try:
+                await self._connect(session, answer)
+            except _BROKEN as error:
+                self._report(error)
+
         async with aiohttp.ClientSession() as session:
-            while True:
-                began = self._now()
-                try:
-                    await self._connect(session, answer)
-                except _BROKEN as error:
-                    self._report(error)
-                if self._now() - began > self._patience_s:
-                    wait_s = _FIRST_WAIT_S
-                # Jitter, or every node would call a restarted bot at the same moment.
-                await asyncio.sleep(random.uniform(wait_s / 2, wait_s))
-                wait_s = min(2 * wait_s, self._longest_wait_s)
+            await self._redial.run(attempt)
 
     async def _connect(self, session: aiohttp.ClientSession, answer: Ask) -> None:
         async with asyncio.timeout(self._patience_s):
@@ -108,9 +74,7 @@ class WebSocketLink:
                 await asyncio.wait_for(link.close(), _CLOSE_S)
 
     async def _greet(self, link: Socket) -> None:
-        process = f"pid {os.getpid()} on {socket.gethostname()}"
-        stream = self._backlog.stream
-        await _send(link, Hello(node=self._node, stream=stream, process=process, sent=self._now()))
+        await _send(link, self._hello())
         match await self._receive(link):
             case Refused(reason=reason):
                 raise TurnedAwayError(reason)
@@ -118,9 +82,7 @@ class WebSocketLink:
                 self._note(pong)
             case _:
                 raise ConnectionError("it does not answer as a gpuward bot does")
-        log.info("Connected to %s as %s.", self._url, self._node)
-        self._was_welcomed, self._backlog.dropped = True, 0
-        self._said.clear()
+        self._note_connected(self._url)
 
     async def _receive(self, link: Socket) -> Frame | None:
         message = await link.receive(self._patience_s)
@@ -134,21 +96,11 @@ class WebSocketLink:
                 case Pong() as pong:
                     self._note(pong)
                 case Call() as call:
-                    # It outlives the connection: a step of a cancel is never left half done.
-                    task = asyncio.create_task(self._answer(link, call, answer))
-                    self._answering.add(task)
-                    task.add_done_callback(self._answering.discard)
+                    self._start_answering(call, answer, partial(_send_result, link))
 
     def _note(self, pong: Pong) -> None:
-        self._skew.note(asked=pong.sent, bot_time=pong.time, answered=self._now())
+        self._note_clock(pong)
         self._backlog.acknowledge(pong.applied)
-
-    async def _answer(self, link: Socket, call: Call, answer: Ask) -> None:
-        given = None
-        if call.request is not None:
-            given = await answer_remote(call.request, answer, self._skew.seconds)
-        with suppress(*_BROKEN):  # the bot asks again
-            await _send(link, Result(number=call.number, answer=given))
 
     async def _ping(self, link: Socket) -> None:
         while True:
@@ -169,14 +121,7 @@ class WebSocketLink:
             lines = []
             await self._has_news.wait()
 
-    def _corrected(self, line: bytes) -> bytes:
-        with suppress(BadEventError):  # the bot will say what is wrong with it
-            if self._skew.seconds and (event := parse_event(line)):
-                return shifted(event, self._skew.seconds).model_dump_json().encode()
-        return line
-
     def _report(self, error: Exception) -> None:
-        """Wrong settings end a collector that never got in. One that did outlasts the trouble."""
         if isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 401:
             topic, is_setting = "token", True
             text = (
@@ -186,13 +131,11 @@ class WebSocketLink:
         elif isinstance(error, aiohttp.ClientConnectorCertificateError):
             cause = error.certificate_error
             topic, text = "certificate", distrust(str(self._url), cause)
-            is_setting = getattr(cause, "verify_code", None) not in _OUT_OF_DATE
+            is_setting = getattr(cause, "verify_code", None) not in OUT_OF_DATE
         else:
             topic, is_setting = "down", False
             text = f"Cannot reach the bot at {self._url}: {self._reason(error)}."
-        if is_setting and not self._was_welcomed:
-            raise ConfigError(text) from None
-        self._say_once(topic, f"{text} Keeping events, and trying again.")
+        self._redial.note_failure(topic, text, is_setting=is_setting)
 
     def _reason(self, error: Exception) -> str:
         match error:
@@ -210,21 +153,21 @@ class WebSocketLink:
                 return "it hung up; if the bot has a server.tls_cert, use https://"
         return " ".join(str(error).split()) or type(error).__name__
 
-    def _say_once(self, topic: str, text: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            log.warning("%s", text)
-
 
 async def _send(link: Socket, frame: Frame) -> None:
     await link.send_str(frame.model_dump_json())
+
+
+async def _send_result(link: Socket, result: Result) -> None:
+    with suppress(*_BROKEN):  # the bot asks again
+        await _send(link, result)
 
 
 def _batches(lines: Iterable[bytes]) -> Iterator[bytes]:
     batch = bytearray()
     for line in lines:
         batch += line + b"\n"
-        if len(batch) >= _BATCH_BYTES:
+        if len(batch) >= BATCH_BYTES:
             yield bytes(batch)
             batch.clear()
     if batch:

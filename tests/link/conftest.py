@@ -1,4 +1,6 @@
 import asyncio
+import importlib.util
+import logging
 import shutil
 import socket
 import subprocess
@@ -12,34 +14,81 @@ from bot.commands.router import Commands
 from bot.config import Config
 from bot.engine import Engine
 from bot.http.server import listening
-from bot.store.database import open_database
-from bot.store.records import Store
+from bot.nats.access import bot_access
+from bot.store.opening import open_store
 from collectors.clock import steady_clock
 from collectors.config import CollectorSettings
-from collectors.link.websocket import WebSocketLink
+from collectors.link.choose import choose_link
 from collectors.requests import Answer
+from tests.support.nats import Servers
+from tests.support.processes import until
+
+
+class WatchedBus(Bus):
+    published = 0
+
+    async def publish(self, event):
+        await self.may_publish.wait()
+        await super().publish(event)
+        self.published += 1
 
 
 class Hub:
     """The bot's bus and listeners, in this process."""
 
-    def __init__(self, folder, port):
+    def __init__(self, folder, port, log):
+        self._log = log
         self.folder, self.port, self.url = folder, port, f"http://127.0.0.1:{port}"
         self.events = []  # all that the engine was given
+        self.applied = []  # those of them that it did not drop as repeats
+        self.changes = []
+        self.nats_url = None
+        self.may_publish = asyncio.Event()
+        self.may_publish.set()
         self._stack = AsyncExitStack()
 
-    async def start(self, sections=None, **server):
+    async def start(self, sections=None, remember=False, **server):
         own = {"listen": f"127.0.0.1:{self.port}", "token": "publish", "admin_token": "admin"}
-        self.config = Config(server={"state_dir": self.folder} | own | server, **(sections or {}))
-        store, clock = Store(self._stack.enter_context(open_database(self.folder))), steady_clock()
-        self.bus = Bus(Engine(self.config, clock()), store, clock, self)
+        own |= {"state_dir": self.folder, "nats_url": self.nats_url}
+        self.config = Config(server=own | server, **(sections or {}))
+        store, clock = self._stack.enter_context(open_store(self.folder)), steady_clock()
+        engine = Engine(self.config, clock(), store.load() if remember else None)
+        self._watch(engine.cluster)
+        self.bus = WatchedBus(engine, store, clock, self)
+        self.bus.may_publish = self.may_publish
+        self.bus.observers.append(self.changes.append)
         operator = Caller("the test", admin=True)
         await self._stack.enter_async_context(
             listening(self.config.server, self.bus, Commands(self.bus), operator)
         )
         self.turning = asyncio.create_task(self.bus.run())
         self._stack.push_async_callback(cancel, self.turning)
+        if access := bot_access(self.config):
+            from bot.nats.listener import Listener
+
+            said = self._said("Listening on")
+            self.listener = asyncio.create_task(Listener(self.bus, access).run())
+            self._stack.push_async_callback(cancel, self.listener)
+            await until(lambda: self.listener.done() or self._said("Listening on") > said, 60)
         return self
+
+    def _said(self, words):
+        return self._log.text.count(words)
+
+    def _watch(self, cluster):
+        def apply(event, now, original=cluster.apply):
+            if node := original(event, now):
+                self.applied.append(event)
+            return node
+
+        cluster.apply = apply
+
+    @property
+    def published(self):
+        return self.bus.published
+
+    def applied_steps(self, node="gpu2"):
+        return [each.step for each in self.applied if (each.type, each.node) == ("progress", node)]
 
     async def stop(self):
         await self._stack.aclose()
@@ -105,8 +154,9 @@ def port():
 
 
 @pytest.fixture
-async def idle_hub(tmp_path, port):
-    hub = Hub(tmp_path / "state", port)
+async def idle_hub(tmp_path, port, caplog):
+    caplog.set_level(logging.INFO, "bot.nats")
+    hub = Hub(tmp_path / "state", port, caplog)
     yield hub
     await hub.stop()
 
@@ -114,6 +164,15 @@ async def idle_hub(tmp_path, port):
 @pytest.fixture
 async def hub(idle_hub):
     return await idle_hub.start()
+
+
+@pytest.fixture
+def servers(children, tmp_path_factory):
+    if not importlib.util.find_spec("nats"):
+        pytest.skip("needs nats-py")
+    servers = Servers(children, tmp_path_factory.mktemp("nats"))
+    yield servers
+    servers.close()
 
 
 @pytest.fixture
@@ -131,7 +190,7 @@ async def dial(idle_hub):
 
     def start(answer=agree, now=None, ping_s=10, **settings):
         given = {"node": "gpu2", "bot_url": idle_hub.url, "token": "publish", "interval": 0.1}
-        link = WebSocketLink(CollectorSettings(**given | settings), now or steady_clock(), ping_s)
+        link = choose_link(CollectorSettings(**given | settings), now or steady_clock(), ping_s)
         link.task = asyncio.create_task(link.run(answer))
         tasks.append(link.task)
         return link

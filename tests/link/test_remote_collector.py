@@ -9,6 +9,8 @@ from tests.standins.nvml import Gpu, Process
 from tests.support.processes import until
 from tests.support.serve import BIN, ME, STANDINS, Served, gpuward, write_config
 
+pytestmark = pytest.mark.heavy
+
 
 class Site:
     """A bot with no collector of its own, and the node gpu2."""
@@ -18,9 +20,10 @@ class Site:
         self.log = folder / "collector.log"
         nvml.set([Gpu()])
 
-    async def serve(self, settings=None):
+    async def serve(self, settings=None, nats=None):
         own = {"server.listen": f"127.0.0.1:{self._port}", "collector.enabled": False}
-        self.bot = await Served(self._children, self.folder, own | (settings or {})).start()
+        link = {"collector.bot_url": (await nats.start()).url} if nats else {}
+        self.bot = await Served(self._children, self.folder, own | link | (settings or {})).start()
         self.config = write_config(
             self.folder / "collector.toml",
             {
@@ -32,7 +35,8 @@ class Site:
                 "collector.scheduler": "none",
                 "collector.bot_url": f"http://127.0.0.1:{self._port}/",
                 "collector.token": (self.bot.state_dir / "token").read_text(),
-            },
+            }
+            | link,
         )
         return self.bot
 
@@ -58,8 +62,13 @@ def site(children, nvml, tmp_path, port):
     return Site(children, nvml, tmp_path, port)
 
 
-async def test_a_remote_run_is_seen_saved_and_cancelled(site):
-    bot = await site.serve()
+@pytest.fixture(params=["websocket", "nats"])
+def nats(request):
+    return request.getfixturevalue("servers") if request.param == "nats" else None
+
+
+async def test_a_remote_run_is_seen_saved_and_cancelled(site, nats):
+    bot = await site.serve(nats=nats)
     collector = site.collect()
     trainer = await site.train("--on_sigterm", "save")
     assert (site.run["user"], site.run["nodes"]) == (ME, ["gpu2"])
@@ -76,11 +85,11 @@ async def test_a_remote_run_is_seen_saved_and_cancelled(site):
     assert (site.folder / "node-state/cancels").is_dir()
 
     collector.terminate()
-    assert collector.wait(5) == 0
+    bot.process.terminate()
+    assert (collector.wait(5), bot.process.wait(5)) == (0, 0)
     assert "Traceback" not in site.log.read_text() + bot.output + second.stderr
 
 
-@pytest.mark.heavy
 async def test_a_killed_collector_gives_one_node_down_and_no_stall(site):
     bot = await site.serve({"rules.node_down.after": 3, "rules.stall.after": 2.5})
     collector = site.collect()
@@ -114,7 +123,6 @@ async def test_a_run_that_ends_while_the_bot_is_down_is_reported(site):
     assert await bot.get("/v1/runs") == []
 
 
-@pytest.mark.heavy
 async def test_it_stops_promptly_while_the_bot_is_frozen(site):
     bot = await site.serve()
     collector = site.collect()

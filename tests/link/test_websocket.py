@@ -31,6 +31,7 @@ async def connected(hub, node="gpu2"):
     await until(lambda: node in hub.bus.collectors)
 
 
+@pytest.mark.heavy
 async def test_a_bot_that_is_down_is_mentioned_once_and_then_gets_true_times(
     idle_hub, dial, caplog
 ):
@@ -45,6 +46,7 @@ async def test_a_bot_that_is_down_is_mentioned_once_and_then_gets_true_times(
     assert caplog.text.count("Cannot reach") == 1
 
 
+@pytest.mark.heavy
 async def test_what_is_sent_into_a_dead_connection_arrives_once(hub, cable, dial):
     link = dial(bot_url=cable.url, ping_s=0.3)
     for step in range(3):
@@ -57,6 +59,7 @@ async def test_what_is_sent_into_a_dead_connection_arrives_once(hub, cable, dial
     assert steps(hub) == list(range(6))
 
 
+@pytest.mark.heavy
 async def test_a_bot_that_forgot_a_run_and_dropped_its_end_learns_both(hub, dial):
     link = dial(ping_s=0.3)
     await link.publish(RunEvent(**about(), user="ana"))
@@ -141,6 +144,7 @@ async def test_an_ignored_node_keeps_no_backlog(idle_hub, dial):
     assert (link.task.done(), hub.bus.engine.cluster.nodes) == (False, {})
 
 
+@pytest.mark.heavy
 async def test_a_collector_gets_in_past_its_predecessors_half_open_socket(hub, cable, dial):
     before = dial(bot_url=cable.url)
     await connected(hub)
@@ -170,6 +174,7 @@ async def test_the_names_that_the_bot_reads_itself_are_taken(hub, dial):
     assert list(hub.bus.collectors) == ["own"]
 
 
+@pytest.mark.heavy
 async def test_a_token_that_stops_working_is_mentioned_and_tried_again(hub, dial, caplog):
     caplog.set_level(logging.INFO)
     link = dial()

@@ -1,0 +1,25 @@
+"""Whether the bot listens on NATS, and where."""
+
+from bot.config import Config
+from collectors.link.nats.access import Access, SettingNames, collector_access, read_access
+
+_KEYS = ("url", "user", "password", "token", "ca_file")
+
+
+def bot_access(config: Config) -> Access | None:
+    """Raises `ConfigError`."""
+    server, collector = config.server, config.collector
+    shared = collector.bot_url if collector.uses_nats else None
+    url = server.nats_url.get_secret_value() if server.nats_url else shared
+    if url is None:
+        return None
+    if not any(getattr(server, f"nats_{key}") for key in _KEYS):
+        return collector_access(collector)
+    return read_access(
+        SettingNames(*(f"server.nats_{key}" for key in _KEYS)),
+        url,
+        server.nats_user,
+        server.nats_password,
+        server.nats_token,
+        server.nats_ca_file or (collector.ca_file if shared else None),
+    )

@@ -1,0 +1,1 @@
+"""The link through NATS JetStream. Only `access` and `wire` import without nats-py."""
