@@ -96,7 +96,8 @@ class Health:
         return f"The engine has stood still for {format_duration(still_s)}."
 
     def _state(self) -> str | None:
-        return "The state folder cannot be written." if self._bus.store_failed else None
+        failed = self._bus.store_failed or not self._messages.are_on_disk
+        return "The state folder cannot be written." if failed else None
 
     def _collector(self) -> str | None:
         if self._sampler is None:

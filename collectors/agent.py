@@ -5,19 +5,18 @@ import logging
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-
-from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from collectors.answers import Answerer, Sight
 from collectors.config import CollectorSettings, SshSettings
 from collectors.events import Event, Gpu, GpuEvent, Health, HeartbeatEvent
+from collectors.fitting import fitted
 from collectors.gpus.source import GpuSource
 from collectors.host.lanes import Lane
 from collectors.jobs import JobWatch
 from collectors.link.base import Publish
+from collectors.polling import Poll, poll_for_ever
 from collectors.runs.followed import FollowedRuns
 from collectors.runs.tracker import RunTracker
 from collectors.schedulers.commands import local_command, with_site
@@ -62,25 +61,17 @@ class Agent:
             await self._poll_for_ever()
 
     async def _poll_for_ever(self) -> None:
-        settings, scheduler = self._settings, AsyncIOScheduler(timezone=UTC)
+        settings = self._settings
         # Separate jobs, so that a hung driver or controller does not make the node look dead.
-        polls = {self.sample: settings.interval, self.heartbeat: settings.interval}
+        polls: dict[Poll, float] = {
+            self.sample: settings.interval,
+            self.heartbeat: settings.interval,
+        }
         if settings.poll_scheduler:
             polls[self.poll_jobs] = settings.scheduler_interval or 3 * settings.interval
-        for poll, seconds in polls.items():
-            scheduler.add_job(
-                poll,
-                "interval",
-                seconds=seconds,
-                next_run_time=datetime.now(UTC),
-                misfire_grace_time=None,  # the default drops a poll after a 1 s pause
-                coalesce=True,
-            )
-        scheduler.start()
         try:
-            await asyncio.Future()
+            await poll_for_ever(polls)
         finally:
-            scheduler.shutdown(wait=False)
             self._runs.close()
             await self._gpus.close()
 
@@ -100,7 +91,7 @@ class Agent:
         await self._send([event])
 
     async def poll_jobs(self) -> None:
-        await self._send(await self.jobs.poll())
+        await self._send(map(fitted, await self.jobs.poll()))
 
     async def sample(self) -> None:
         sample = await self._gpus.sample()

@@ -4,14 +4,26 @@ Events hold absolute values, so one may be lost or repeated. A reading of None i
 is never the same as zero. Readers ignore the fields and types that they do not know.
 """
 
+import json
+from contextlib import suppress
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    TypeAdapter,
+    ValidationError,
+)
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 # Up to the year 5000, which catches milliseconds sent by mistake.
 UnixSeconds = Annotated[float, Field(ge=0, lt=1e11)]
+# Cut to about 30 years and not refused, since a log or a file's stamp can say anything.
+Seconds = Annotated[FiniteFloat, AfterValidator(lambda seconds: min(max(seconds, 0.0), 1e9))]
 Outcome = Literal["finished", "failed", "cancelled", "unknown"]
 JobState = Literal[
     "pending",
@@ -75,9 +87,9 @@ class Gpu(Record):
 class Tuning(Record):
     """What an owner set for their own run, through GPUWARD_ variables."""
 
-    stall_after_s: FiniteFloat | None = None
-    keep_under_s: FiniteFloat | None = None
-    cancel_over_s: FiniteFloat | None = None
+    stall_after_s: Seconds | None = None
+    keep_under_s: Seconds | None = None
+    cancel_over_s: Seconds | None = None
     auto_cancel: list[str] = []  # rules
     quiet: bool = False
 
@@ -135,7 +147,7 @@ class GpuEvent(BaseEvent):
 
 class HeartbeatEvent(BaseEvent):
     type: Literal["heartbeat"] = "heartbeat"
-    interval_s: FiniteFloat | None = None
+    interval_s: Seconds | None = None
     runs: list[str] | None = None  # every live run, if the collector knows
     unreadable: list[str] = []  # runs whose files do not answer
     sources: dict[str, Health] = {}
@@ -181,13 +193,14 @@ class ProgressEvent(AboutRun):
     total_steps: Count | None = None
     epoch: FiniteFloat | None = None
     loss: float | None = None
+    bad_losses: Count | None = None  # NaN or infinite in a row; unset, each event counts as one
     within_epoch: bool = False  # the step and its total count this epoch only
 
 
 class EpochEvent(AboutRun):
     type: Literal["epoch"] = "epoch"
     epoch: FiniteFloat
-    seconds: FiniteFloat | None = None
+    seconds: Seconds | None = None
     own: bool = False  # though historic, it is certainly this run's and not an earlier one's
 
 
@@ -202,7 +215,7 @@ class CheckpointEvent(AboutRun):
     step: Count | None = None
     size_bytes: Count | None = None
     complete: bool = False
-    age_s: FiniteFloat | None = None  # since it was last written to
+    age_s: Seconds | None = None  # since it was last written to
     total_steps: Count | None = None
 
 
@@ -244,6 +257,10 @@ Event = (
 _ADAPTER: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 
 
+def _without_nulls(fields: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class BadEventError(ValueError):
     """Names the field at fault, never its value, which may be a secret."""
 
@@ -254,6 +271,9 @@ def parse_event(line: str | bytes) -> Event | None:
         return _ADAPTER.validate_json(line)
     except ValidationError as invalid:
         problem = invalid.errors(include_input=False)[0]
+    # Null is unknown in every field, which for some means their default.
+    with suppress(ValueError, RecursionError):
+        return _ADAPTER.validate_json(json.dumps(json.loads(line, object_hook=_without_nulls)))
     if problem["type"] == "union_tag_invalid":
         return None
     if problem["type"] == "union_tag_not_found":

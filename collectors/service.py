@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from collectors.clock import report_steps
+
 T = TypeVar("T")
 
 _EXIT_S = 4.5
@@ -33,7 +35,11 @@ def run_until_signalled(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
             asyncio.get_running_loop().add_signal_handler(number, on_signal)
-        return await main(stop)
+        watching = asyncio.create_task(report_steps())
+        try:
+            return await main(stop)
+        finally:
+            watching.cancel()
 
     return asyncio.run(supervised())
 

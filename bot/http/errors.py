@@ -12,4 +12,5 @@ class RequestError(Exception):
 
 
 def error(status: int, text: str) -> web.Response:
-    return web.json_response({"error": text}, status=status)
+    headers = {"Retry-After": "1"} if status == 429 else None
+    return web.json_response({"error": text}, status=status, headers=headers)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from bot.bus import Bus
+from bot.http import limits
 from bot.http.errors import RequestError
 from collectors.events import (
     BadEventError,
@@ -19,50 +20,72 @@ from collectors.events import (
 from collectors.host.masking import mask
 from collectors.link.frames import MOST_BYTES
 from collectors.settings import decode_saved_text
-from collectors.units import DAY
+from collectors.units import DAY, MIB
 
 _LINES_PER_TURN = 200
 _MOST_TEXT = 8192
 _UNAPPLIED = "None of this request was applied."
 
 
-async def post_events(bus: Bus, request: web.Request) -> web.Response:
-    body = decode_saved_text(await _read(request)).encode()
-    counts = {"accepted": 0, "ignored": 0}
-    # Each line is parsed twice, because parsed events are many times the size of the body.
-    async for number, event in _events(body):
+class Publishers:
+    """All who publish through one listener. They share a token, and so they share its limits."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus, self._pace = bus, limits.Pace(bus.clock)
+        self._held_bytes = 0
+
+    async def handle(self, request: web.Request) -> web.Response:
+        if not self._pace.admits():
+            raise _too_much(f"Over {limits.REQUESTS_PER_S:,} requests a second have come")
+        received = bytearray()
+        try:
+            await self._read(request, received)
+            return await _take(self._bus, decode_saved_text(bytes(received)).encode())
+        finally:
+            self._held_bytes -= len(received)
+
+    async def _read(self, request: web.Request, body: bytearray) -> None:
+        too_large = RequestError(
+            413, f"The body is over {MOST_BYTES // MIB} MiB. Send it in parts. {_UNAPPLIED}"
+        )
+        if (request.content_length or 0) > MOST_BYTES:
+            raise too_large
+        async for chunk in request.content.iter_any():
+            body += chunk
+            self._held_bytes += len(chunk)
+            if len(body) > MOST_BYTES:
+                raise too_large
+            if self._held_bytes > limits.MOST_BYTES_IN_FLIGHT:
+                raise _too_much("Too many large requests are under way")
+
+
+async def _take(bus: Bus, body: bytes) -> web.Response:
+    counts, newcomers = {"accepted": 0, "ignored": 0}, limits.Newcomers(bus.engine.cluster)
+    # Each line is parsed again to publish it, as parsed events are many times the body's size.
+    async for number, line in _lines(body):
+        if problem := limits.excess(line):
+            raise _refusal(400, number, problem)
+        try:
+            event = parse_event(line)
+        except BadEventError as bad:
+            # The parser saw this line alone, and so calls it line 1.
+            raise _refusal(400, number, str(bad).replace(" line 1 ", " ")) from None
         if event:
             _check(bus, number, event)
+            if problem := newcomers.excess(event):
+                raise _refusal(409, number, problem)
         counts["accepted" if event else "ignored"] += 1
     await asyncio.shield(_publish(bus, body))  # all of it, even if the sender hangs up
     return web.json_response(counts)
 
 
-async def _read(request: web.Request) -> bytes:
-    too_large = RequestError(
-        413, f"The body is over {MOST_BYTES // 2**20} MiB. Send it in parts. {_UNAPPLIED}"
-    )
-    if (request.content_length or 0) > MOST_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.content.iter_any():
-        body += chunk
-        if len(body) > MOST_BYTES:
-            raise too_large
-    return bytes(body)
-
-
-async def _events(body: bytes) -> AsyncIterator[tuple[int, Event | None]]:
-    """With their line numbers. None stands for an event of an unknown type."""
+async def _lines(body: bytes) -> AsyncIterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
     for number, line in enumerate(io.TextIOWrapper(io.BytesIO(body), "utf-8"), start=1):
         if number % _LINES_PER_TURN == 0:
             await asyncio.sleep(0)
         if text := line.lstrip("\ufeff").strip():  # files joined end to end keep their BOMs
-            try:
-                yield number, parse_event(text)
-            except BadEventError as bad:
-                # The parser saw this line alone, and so calls it line 1.
-                raise _refusal(400, number, str(bad).replace(" line 1 ", " ")) from None
+            yield number, text
 
 
 def _check(bus: Bus, number: int, event: Event) -> None:
@@ -77,9 +100,13 @@ def _refusal(status: int, number: int, problem: str) -> RequestError:
     return RequestError(status, f"line {number}: {problem}. {_UNAPPLIED}")
 
 
+def _too_much(problem: str) -> RequestError:
+    return RequestError(429, f"{problem}. Try again in a second. {_UNAPPLIED}")
+
+
 async def _publish(bus: Bus, body: bytes) -> None:
-    async for _, event in _events(body):
-        if event:
+    async for _, line in _lines(body):
+        if event := parse_event(line):
             await bus.publish(_masked(event))
 
 

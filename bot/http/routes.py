@@ -3,7 +3,6 @@
 import hmac
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Literal
 
 from aiohttp import web
@@ -18,7 +17,7 @@ from bot.commands.router import Commands
 from bot.engine import Engine
 from bot.http.collectors import Collectors
 from bot.http.errors import RequestError, error
-from bot.http.publishing import post_events
+from bot.http.publishing import Publishers
 from collectors.link import frames
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -97,7 +96,7 @@ def make_app(bus: Bus, commands: Commands, door: Door) -> web.Application:
     app = web.Application()
     for method, path, handler in for_admins:
         app.router.add_route(method, path, guarded(handler, door.admin_token, "server.admin_token"))
-    publish = partial(post_events, bus)
+    publish = Publishers(bus).handle
     app.router.add_post("/v1/events", guarded(publish, door.token, "server.token"))
     if door.token is not None:  # a collector always needs one
         app.router.add_get(frames.PATH, guarded(Collectors(bus).handle, door.token, "server.token"))

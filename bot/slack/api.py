@@ -2,6 +2,8 @@
 
 import time
 import urllib.request
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +12,7 @@ from slack_sdk.errors import SlackApiError
 from slack_sdk.web.async_client import AsyncWebClient
 
 from bot.config import SlackSettings
+from collectors.clock import steady_clock
 
 Json = dict[str, Any]
 
@@ -81,6 +84,11 @@ class SlackApi:
         self.client.proxy = proxy_for(settings.api_url)
         self._session = session
         self._barred_until: dict[str, float] = {}
+        self._clock, self._ahead_s = steady_clock(), 0.0
+
+    def now(self) -> float:
+        """By Slack's clock, which stamps the messages. Ours may be hours out."""
+        return self._clock() + self._ahead_s
 
     def check_allowed(self, method: str) -> None:
         if (wait_s := self._barred_until.get(method, 0) - time.monotonic()) > 0:
@@ -98,6 +106,9 @@ class SlackApi:
             raise UnreachableError(f"The proxy refused to reach Slack ({error.status}).") from None
         except (aiohttp.ClientError, TimeoutError, OSError) as error:
             raise UncertainError(f"Slack did not answer ({type(error).__name__}).") from None
+        with suppress(ValueError):
+            date = response.headers.get("Date") or response.headers.get("date", "")
+            self._ahead_s = parsedate_to_datetime(date).timestamp() - self._clock()
         return dict(response.data)
 
     def _sorted(self, method: str, response: Any) -> SlackError:

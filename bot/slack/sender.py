@@ -185,7 +185,7 @@ class SlackSender:
         key = message.notice.key
         self._take_turn(channel)
         # Recorded first, so that even a crash in mid-call leads to a look and not a second post.
-        self._messages.mark_tried(key, message.tried_at or time.time())
+        self._messages.mark_tried(key, message.tried_at or self._api.now())
         try:
             answer = await self._send(
                 "chat.postMessage",

@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from bot.store.schema import MIGRATIONS
+from bot.store.connection import Database, is_out_of_reach
+from bot.store.schema import latest_version, upgrade_from
+
+_COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
+              WHERE t.type = 'table'"""
 
 
 class StateError(Exception):
@@ -16,13 +20,14 @@ class StateError(Exception):
 
 
 @contextmanager
-def open_database(state_dir: Path) -> Iterator[sqlite3.Connection]:
+def open_database(state_dir: Path) -> Iterator[Database]:
     """The database, brought up to date, with the folder locked against a second bot."""
     path = state_dir / "gpuward.db"
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (state_dir / "bot.lock").open("a")
         path.touch(mode=0o600)
+        path.open("rb").close()
     except OSError as error:
         raise StateError(
             f"Cannot write to {state_dir}: {error.strerror}. "
@@ -36,29 +41,76 @@ def open_database(state_dir: Path) -> Iterator[sqlite3.Connection]:
                 f"Another gpuward is using {state_dir}. "
                 "Stop it, or set a different server.state_dir."
             ) from None
-        # The default rollback journal is kept: WAL is unsafe on a network file system.
-        with closing(sqlite3.connect(path)) as connection:
-            _migrate(connection, path)
-            yield connection
+        with closing(Database(path)) as database:
+            with setting_aside_if_damaged(database):
+                _check(database)
+                _upgrade(database)
+            yield database
 
 
-def _migrate(connection: sqlite3.Connection, path: Path) -> None:
+@contextmanager
+def setting_aside_if_damaged(database: Database) -> Iterator[None]:
+    """If what the block reads makes no sense, an empty database takes the file's place."""
+    path = database.path
     try:
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if version > len(MIGRATIONS):
+        yield
+    except (sqlite3.Error, ValueError) as error:
+        if is_out_of_reach(error):
             raise StateError(
-                f"{path} was written by a later gpuward, and is left untouched. Upgrade gpuward."
-            )
-        for number, step in enumerate(MIGRATIONS[version:], start=version + 1):
-            connection.executescript(f"BEGIN; {step} PRAGMA user_version = {number}; COMMIT;")
-    except sqlite3.Error as error:
-        raise StateError(f"Cannot use {path}: {error}. Move it aside to start afresh.") from None
+                f"Cannot use {path}: {error}. Check its disk, and close whatever has it open."
+            ) from None
+        # A validation error would quote the row.
+        damage = "a row cannot be read" if isinstance(error, ValueError) else str(error)
+        try:
+            database.start_afresh(damage)
+        except OSError as failure:
+            raise StateError(
+                f"{path} is damaged ({damage}), and cannot be replaced: {failure.strerror}. "
+                "Move it aside to start afresh."
+            ) from None
+
+
+def _version(database: Database) -> int:
+    return int(database.inspect("PRAGMA user_version")[0][0])
+
+
+def _check(database: Database) -> None:
+    if _version(database) > latest_version():
+        return  # what is sound in a later release is not ours to judge
+    if _version(database) < 0 or database.inspect("PRAGMA integrity_check(1)") != [("ok",)]:
+        raise sqlite3.DatabaseError("it fails SQLite's integrity check")
+
+
+def _upgrade(database: Database) -> None:
+    path = database.path
+    if (version := _version(database)) > latest_version():
+        raise StateError(
+            f"{path} was written by a later gpuward, and is left untouched. Upgrade gpuward."
+        )
+    if version < latest_version():
+        try:
+            database.executescript(upgrade_from(version))
+        except sqlite3.Error as error:
+            raise StateError(
+                f"Cannot upgrade {path} from version {version}: {error}. It is left untouched. "
+                "Go back to the release that wrote it, or move it aside to start afresh."
+            ) from None
+    with closing(sqlite3.connect(":memory:")) as model:
+        model.executescript(upgrade_from(0))
+        if not set(model.execute(_COLUMNS)) <= set(database.inspect(_COLUMNS)):
+            raise sqlite3.DatabaseError("a table or a column is missing")
 
 
 def stored_token(state_dir: Path, name: str) -> str:
     """A secret that is generated on first use, and kept in a file that only we can read."""
     path = state_dir / name
-    if not path.exists() or not path.read_text().strip():
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:  # noqa: PTH123
-            print(secrets.token_urlsafe(32), file=file)
-    return path.read_text().strip()
+    try:
+        if not path.exists() or not path.read_text().strip():
+            handle = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            with os.fdopen(handle, "w") as file:
+                print(secrets.token_urlsafe(32), file=file)
+        return path.read_text().strip()
+    except OSError as error:
+        raise StateError(
+            f"Cannot keep a token in {path}: {error.strerror}. Mend that, or set server.{name}."
+        ) from None

@@ -9,8 +9,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from bot.cards import Notice
+from bot.store.connection import Database
 from bot.store.database import StateError
-from bot.store.schema import MIGRATIONS
+from bot.store.schema import latest_version
 
 _NOTICE = TypeAdapter(Notice)
 
@@ -43,20 +44,29 @@ def remembered_channels(database: Path) -> dict[str, str]:
     """Ids by name, read without disturbing a running bot. Raises `StateError`."""
     try:
         with closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro", uri=True)) as db:
-            if db.execute("PRAGMA user_version").fetchone()[0] > len(MIGRATIONS):
+            if db.execute("PRAGMA user_version").fetchone()[0] > latest_version():
                 raise StateError(f"{database} was written by a later gpuward. Upgrade gpuward.")
             return dict(db.execute("SELECT name, id FROM channels"))
     except sqlite3.OperationalError:  # missing, new or busy
         return {}
     except sqlite3.Error as error:
         raise StateError(
-            f"Cannot use {database}: {error}. Move it aside to start afresh."
+            f"Cannot use {database}: {error}. Move it aside, or the bot will when it next starts."
         ) from None
 
 
 class Messages:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: Database) -> None:
         self._db = connection
+
+    @property
+    def are_on_disk(self) -> bool:
+        return self._db.is_on_disk
+
+    def check(self) -> None:
+        """Raises `ValueError` if any cannot be read."""
+        for (notice,) in self._db.execute("SELECT notice FROM messages"):
+            _NOTICE.validate_json(notice)
 
     def put(self, notice: Notice, now: float) -> None:
         """Part of the caller's transaction."""

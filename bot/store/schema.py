@@ -26,3 +26,13 @@ MIGRATIONS = (
     CREATE TABLE channels (name TEXT PRIMARY KEY, id TEXT NOT NULL);
     """,
 )
+
+
+def latest_version() -> int:
+    return len(MIGRATIONS)
+
+
+def upgrade_from(version: int) -> str:
+    """One transaction, so that an upgrade that fails leaves a file the old release can use."""
+    steps = ";".join(MIGRATIONS[version:])
+    return f"BEGIN; {steps}; PRAGMA user_version = {latest_version()}; COMMIT;"
