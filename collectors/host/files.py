@@ -6,9 +6,11 @@ import os
 import re
 import stat
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from io import FileIO
+from itertools import chain
 from pathlib import Path
 
 from collectors.host.processes import read_link, read_proc, read_process
@@ -48,6 +50,8 @@ def as_seen_by(pid: int, path: str) -> Path | None:
     if (root := read_link(pid, "root")) is None:
         same_view = read_proc(pid, "mountinfo") == read_proc(os.getpid(), "mountinfo")
         return Path(os.path.normpath(path)) if same_view and path.startswith("/") else None
+    if root == "/" and (plain := _in_our_own_view(pid, path)):
+        return plain
     door = Path(f"/proc/{pid}/root")
     named = _absolute(pid, path, door, root)
     if named is None or (inside := _resolve(door, named)) is None:
@@ -58,12 +62,24 @@ def as_seen_by(pid: int, path: str) -> Path | None:
         return None
     unmade = len(through.relative_to(anchor).parts)
     # A name of our own outlives the container, and is the one people can use.
-    chrooted = root / inside.relative_to("/")
-    for candidate in (Path(os.path.normpath(named)), chrooted, *_through_mounts(pid, inside)):
+    likely = Path(os.path.normpath(named)), root / inside.relative_to("/")
+    for candidate in chain(likely, _through_mounts(pid, inside)):
         with suppress(OSError, IndexError):
             if (candidate, *candidate.parents)[unmade].samefile(anchor):
                 return candidate
     return through
+
+
+def _in_our_own_view(pid: int, path: str) -> Path | None:
+    """The usual case, and the quick one: it shares our mounts, and the path has no links."""
+    mounts = read_link(pid, "ns/mnt")
+    if mounts is None or mounts != read_link(os.getpid(), "ns/mnt"):
+        return None
+    named = (read_link(pid, "cwd") or "") if path == "." else path
+    with suppress(OSError):
+        if named.startswith("/") and os.path.realpath(named, strict=True) == named:
+            return Path(named)
+    return None
 
 
 def _exists(path: Path) -> bool:
@@ -110,17 +126,15 @@ class _Mount:
     point: Path
 
 
-def _through_mounts(pid: int, inside: Path) -> list[Path]:
+def _through_mounts(pid: int, inside: Path) -> Iterator[Path]:
     holding = [mount for mount in _mounts(pid) if inside.is_relative_to(mount.point)]
     if not holding:
-        return []
+        return
     theirs = max(reversed(holding), key=lambda mount: len(mount.point.parts))
     on_device = theirs.root / inside.relative_to(theirs.point)
-    return [
-        mount.point / on_device.relative_to(mount.root)
-        for mount in _mounts(os.getpid())
-        if mount.device == theirs.device and on_device.is_relative_to(mount.root)
-    ]
+    for mount in _mounts(os.getpid()):
+        if mount.device == theirs.device and on_device.is_relative_to(mount.root):
+            yield mount.point / on_device.relative_to(mount.root)
 
 
 def _mounts(pid: int) -> list[_Mount]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_READ_BYTES = 2**14
 _FORKED_WITHOUT_EXEC = 0x40
 _KERNEL_LISTS_CHILDREN = Path(f"/proc/self/task/{os.getpid()}/children").exists()
 
@@ -73,8 +74,11 @@ class Process:
 
 def read_proc(pid: int, name: str) -> str | None:
     try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
-            return os.fsdecode(file.readall())
+        handle = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        try:  # a file object makes twice the system calls
+            return os.fsdecode(b"".join(iter(lambda: os.read(handle, _READ_BYTES), b"")))
+        finally:
+            os.close(handle)
     except OSError:
         return None
 
