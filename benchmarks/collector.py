@@ -21,10 +21,10 @@ from tests.support.serve import BIN, Served, write_config
 
 _RUNS, _BYSTANDERS, _WARM_UP_S = 8, 2000, 15
 _TRAINER = """
-import itertools, time
+import itertools, sys, time
 for step in itertools.count(1):
     print(f"epoch 1 | step {step}/100000 | loss {2 + 1 / step:.4f} | lr 3.0e-04", flush=True)
-    time.sleep(0.2)
+    time.sleep(1 / float(sys.argv[1]))
 """
 # Left alone, it finds its own address by connecting a socket to one outside.
 _EXPORTER = """
@@ -36,19 +36,20 @@ sys.exit(main())
 """
 
 
-def start_trainers(children, folder):
+def start_trainers(children, folder, lines_per_s):
     for number in range(_RUNS):
         (home := folder / f"run{number}").mkdir()
         (home / "train.py").write_text(_TRAINER)
-        yield children.start([sys.executable, "train.py"], log=home / "train.log", cwd=home)
+        command = [sys.executable, "train.py", lines_per_s]
+        yield children.start(command, log=home / "train.log", cwd=home)
 
 
-async def main(exporter_python, seconds):
+async def main(exporter_python, seconds, lines_per_s):
     with tempfile.TemporaryDirectory() as name, Children() as children:
         folder, address, port = Path(name), free_address(), free_address().partition(":")[2]
         children.start(f"for _ in $(seq {_BYSTANDERS}); do sleep 3600 & done; wait")
         driver = NvmlStandIn(folder / "driver")
-        trainers = start_trainers(children, folder)
+        trainers = start_trainers(children, folder, lines_per_s)
         driver.set([Gpu(util=97, power_w=600, processes=[Process(t.pid)]) for t in trainers])
         head = {"collector.enabled": False, "server.listen": address, "server.token": "secret"}
         bot = await Served(children, folder, head).start()
@@ -74,7 +75,7 @@ async def main(exporter_python, seconds):
             f"memory {measure.verdict(measure.rss_mib(pids['gpuward-collector']) <= 80)}; "
             + measure.machine()
         )
-        await check_that_both_worked(bot, port, least_step=seconds)
+        await check_that_both_worked(bot, port, least_step=seconds * lines_per_s)
 
 
 async def check_that_both_worked(bot, port, least_step):
@@ -89,4 +90,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("exporter_python")
     parser.add_argument("--seconds", type=float, default=45)
+    parser.add_argument("--lines-per-s", type=float, default=1, help="in each run's log")
     asyncio.run(main(**vars(parser.parse_args())))

@@ -12,7 +12,6 @@ from bot.store.database import open_database
 from tests.support.churn import Churn
 
 with tempfile.TemporaryDirectory() as folder, open_database(Path(folder)) as database:
-    database.execute("PRAGMA synchronous = OFF")  # only sizes are measured
     churn = Churn(database, runs_per_day=100_000 / 30)
     for day in range(5, 50, 5):
         churn.play(days=5)

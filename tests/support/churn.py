@@ -15,12 +15,13 @@ from bot.store.records import Store
 from bot.store.snapshots import Snapshots
 from collectors import events
 from collectors.requests import Answer, StopStatus
-from collectors.units import DAY, HOUR
+from collectors.units import DAY
 from tests.support.timeline import START
 
 _GPUS = 8
 _POLLS_PER_RUN = 4
-_POLLS_PER_NODE = 400  # then it is replaced by one of another name, as in a cloud
+_POLLS_PER_SNAPSHOT = 20
+_NODE_LIFE_S = 2 * DAY  # then one of another name replaces it, as in a cloud
 _FATES = {"finished": 85, "failed": 5, "nan": 4, "muted": 2, "cancelled": 4}
 
 
@@ -37,27 +38,31 @@ class Churn:
     """One node at a time, with a run on each GPU. Polls are spaced to give `runs_per_day`."""
 
     def __init__(self, database, runs_per_day):
+        # Only sizes matter here.
+        database.execute("PRAGMA synchronous = OFF")
+        database.execute("PRAGMA journal_mode = MEMORY")
         self.now, self.database, self.store = START, database, Store(database)
         self._poll_s = DAY * _GPUS / _POLLS_PER_RUN / runs_per_day
         self.engine = Engine(Config(), self.now)
         self._snapshots = Snapshots(self.store, self.engine.cluster, self.now)
         self.seen = Counter()
-        self._random, self._pids, self._polls = random.Random(1), count(1), count()
+        self._random, self._pids = random.Random(1), count(1)
         self._node, self._runs, self._changes = "", {}, []
 
     def play(self, days):
-        for _ in range(round(days * DAY / self._poll_s)):
+        for poll in range(round(days * DAY / self._poll_s)):
             self.now = self.engine.now = self.now + self._poll_s
             self._poll()
             self._store([*self._changes, *self.engine.tick(self.now)])
             self._changes = []
-            self._snapshots.store_part(self.now)
+            if poll % _POLLS_PER_SNAPSHOT == 0:
+                self._snapshots.store_part(self.now)
             for key in self.store.messages.unsent():
                 self.store.messages.mark_sent(self.store.messages.get(key), PRINTED)
 
     def _poll(self):
-        if (polls := next(self._polls)) % _POLLS_PER_NODE == 0:
-            self._node, self._runs = f"node{polls}", {}
+        if (name := f"node{self.now // _NODE_LIFE_S:.0f}") != self._node:
+            self._node, self._runs = name, {}
             self.engine.cluster.node(self._node, self.now).source = "collector"
         self._send(events.HeartbeatEvent, interval_s=self._poll_s)
         for index in range(_GPUS):
@@ -85,7 +90,7 @@ class Churn:
         self._send(events.RunEvent, run=run.id, group=f"port-{pid}", **about)
         self.seen["runs"] += 1
         if fate == "muted":
-            self.engine.board.mutes.append(Mute("run", run.id, run.id, self.now + HOUR, run.user))
+            self.engine.board.mutes.append(Mute("run", run.id, run.id, self.now + DAY, run.user))
             self._changes.append(self.engine.board)
             self.seen["mutes"] += 1
         return run
