@@ -24,6 +24,7 @@ from collectors.requests import (
 )
 from collectors.runs.commands import rank_number
 from collectors.runs.followed import Followed, FollowedRuns
+from collectors.runs.watcher import View
 from collectors.stop import RefusedError, Stopper
 
 _MOST_STACKS = 16
@@ -78,14 +79,14 @@ class Answerer:
             await self._stopper.end(key)
         if followed and not followed.view.output_dirs:
             await self._runs.read(followed)  # its first checkpoint shows where it saves
-        folders = followed.view.output_dirs if followed else ()
+        view = followed.view if followed else View()
         if not isinstance(request, Prepare):
-            status = await self._stopper.status(key, folders, self._sight.on_gpus)
+            status = await self._stopper.status(key, view, self._sight.on_gpus)
             return Answer(id=request.id, status=status)
         if followed is None and not self._sight.knows_all_runs:
             return Answer(id=request.id, failure="its node has not listed its runs yet")
         subject = followed.subject if followed and not followed.ended else None
-        await self._stopper.prepare(key, subject, folders, for_sigterm=request.for_sigterm)
+        await self._stopper.prepare(key, subject, view, for_sigterm=request.for_sigterm)
         return Answer(id=request.id)
 
 

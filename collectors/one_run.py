@@ -29,7 +29,7 @@ class OneRun:
     ) -> None:
         self.only_job = job_id
         self._hints, self._interval_s, self._now = hints, interval_s, now
-        self._files = FileSubject(f"watch:{now():.0f}", now(), None, hints)
+        self._files = FileSubject(f"watch:{now():.0f}", now(), None, hints, from_the_start=True)
         self._lane = Lane()
         self._writers: set[ProcessId] = set()
         self._glimpsed: set[ProcessId] = set()

@@ -80,6 +80,7 @@ class StopStatus(Record):
     saved: SavedCheckpoint | None = None  # complete, and written since `Prepare` or `Signal`
     last_good: SavedCheckpoint | None = None
     unfinished: list[str] = []  # incomplete, and newer than the last good one
+    growing: bool = False  # some checkpoint is being written
     settling: bool = False  # a file of no known format may prove complete in a few seconds
     written: str = ""  # changes whenever a checkpoint grows
 

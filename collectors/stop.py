@@ -28,6 +28,7 @@ from collectors.runs.clues import Subject
 from collectors.runs.commands import rank_number
 from collectors.runs.local import LocalRun, sigterm_effect
 from collectors.runs.locate import ProcessSubject
+from collectors.runs.watcher import View
 from collectors.units import DAY
 
 log = logging.getLogger(__name__)
@@ -47,11 +48,19 @@ class Plan(Record):
     ranks: list[ProcessId] = []
     rank_numbers: frozenset[int] = frozenset()
     family: list[ProcessId] = []  # the root, the ranks and their descendants
-    output_dirs: list[str]
-    later_dirs: list[str] = []  # found to be the run's since; it may not have saved before
+    output_dirs: list[str] = []
+    foreign_dirs: list[str] = []
     at: float  # by this machine's clock, which its files share
     already_there: dict[str, float] = {}  # checkpoints, and when each was written
     signalled: bool = False
+
+    def seeing(self, view: View) -> "Plan":
+        """Where it saves may show only with its first checkpoint."""
+        folders = {
+            "output_dirs": sorted({*self.output_dirs, *map(str, view.output_dirs)}),
+            "foreign_dirs": sorted({*self.foreign_dirs, *map(str, view.foreign_dirs)}),
+        }
+        return self.model_copy(update=folders)
 
 
 class Stopper:
@@ -60,19 +69,22 @@ class Stopper:
         self._readers: dict[str, tuple[Lane, CheckpointScanner]] = {}
 
     async def prepare(
-        self, key: str, run: Subject | None, output_dirs: Sequence[Path], *, for_sigterm: bool
+        self, key: str, run: Subject | None, view: View, *, for_sigterm: bool
     ) -> None:
         if self._file(key).exists():
             return
         if run is None:
             raise RefusedError("it has already ended")
-        folders = [str(folder) for folder in output_dirs]
-        plan = Plan(owner=run.owner, output_dirs=folders, at=time.time())
+        plan = Plan(owner=run.owner, at=time.time()).seeing(view)
         if isinstance(run, ProcessSubject):  # otherwise only its scheduler can stop it
             plan = await in_thread(partial(_freeze, plan, run.run, for_sigterm=for_sigterm))
         existing = await self._checkpoints(key, plan)
         # A save that is under way counts as new once it completes.
-        old = {str(each.path): each.written for each in existing if each.complete or each.abandoned}
+        old = {
+            str(each.path): each.written
+            for each in existing
+            if each.complete or each.settling or each.abandoned
+        }
         self._forget_old_plans()
         self._store(key, plan.model_copy(update={"already_there": old}))
 
@@ -97,13 +109,10 @@ class Stopper:
         # restart its ranks.
         send_signal(living, signal.SIGKILL)
 
-    async def status(
-        self, key: str, output_dirs: Sequence[Path], on_gpus: Collection[int] | None
-    ) -> StopStatus:
+    async def status(self, key: str, view: View, on_gpus: Collection[int] | None) -> StopStatus:
         plan = self._load(key)
-        if found_since := {*map(str, output_dirs)} - {*plan.output_dirs, *plan.later_dirs}:
-            plan = plan.model_copy(update={"later_dirs": [*plan.later_dirs, *found_since]})
-            self._store(key, plan)
+        if (wider := plan.seeing(view)) != plan:
+            self._store(key, plan := wider)
         # Counted before the files are read, so that ranks seen gone have nothing more to write.
         ranks_alive = sum(live_stat(each) is not None for each in plan.ranks)
         processes_alive = sum(live_stat(each) is not None for each in plan.family)
@@ -122,6 +131,7 @@ class Stopper:
                 for each in found
                 if each not in good and (last_good is None or _order(each) > _order(last_good))
             ],
+            growing=any(not each.complete and not each.abandoned for each in found),
             settling=any(each.settling and _is_new(each, plan) for each in found),
             written=repr([(each.size_bytes, each.written) for each in found]),
         )
@@ -130,7 +140,9 @@ class Stopper:
         if key not in self._readers:
             self._readers[key] = (Lane(plan.owner), CheckpointScanner())
         lane, scanner = self._readers[key]
-        return await lane.run(lambda: scanner.scan(map(Path, plan.output_dirs + plan.later_dirs)))
+        return await lane.run(
+            lambda: scanner.scan(map(Path, plan.output_dirs), without=map(Path, plan.foreign_dirs))
+        )
 
     def _file(self, key: str) -> Path:
         return self._folder / f"{key}.json"

@@ -16,7 +16,9 @@ from collectors.units import DAY
 
 CancelChange = Cancel | Notice | Dispatch | AuditEntry
 
-_BEFORE_ANY_HARM = ("warning", "preparing", "waiting")
+# In these a run is left to itself, for as long as it takes.
+_HANDS_OFF = ("warning", "preparing", "waiting", "asking")
+_BEFORE_THE_END = (*_HANDS_OFF, "signalling", "saving")
 
 
 class CancelDesk:
@@ -39,12 +41,15 @@ class CancelDesk:
     def is_stopping(self, run: Run) -> bool:
         """Whether what happens to the run now is our own doing."""
         cancel = self._active.get(run.id) or self._active.get(f"job {run.job}")
-        return cancel is not None and cancel.stage not in _BEFORE_ANY_HARM
+        return cancel is not None and cancel.stage not in _HANDS_OFF
 
     def has_stopped(self, run: Run) -> bool:
         ours = (each for each in self._all.values() if each.subject in (run.id, f"job {run.job}"))
         done = (each for each in ours if each.result == "stopped" and each.asked_at > run.started)
-        return self.is_stopping(run) or any(done)
+        told_to = (
+            (cancel := self._active.get(run.id)) and cancel.signalled and run.outcome != "failed"
+        )
+        return bool(self.is_stopping(run) or told_to or any(done))
 
     def begin(
         self,
@@ -55,10 +60,12 @@ class CancelDesk:
         *,
         by_owner: bool,
         policy: Policy | None = None,
+        alone: bool = False,
     ) -> tuple[Cancel, list[CancelChange]]:
         cancel = Cancel(uuid.uuid4().hex, run.id, run.title, run.user, by, by_owner, mode, now)
         cancel.policy = policy
         self._aim(cancel, run)
+        cancel.job = None if alone else cancel.job
         if policy:
             cancel.stage = "warning"
         else:
@@ -131,8 +138,17 @@ class CancelDesk:
     def _step(self, cancel: Cancel, now: float, move: Callable[[], object]) -> list[CancelChange]:
         stage, card, run = cancel.stage, report(cancel), self._cluster.runs.get(cancel.run or "")
         # A training that joined the job meanwhile was in nobody's confirmation.
-        if run and stage == "waiting" and ways.siblings(run, self._cluster):
-            cancel.job = cancel.job if cancel.job and cancel.job.abruptly else None
+        if (
+            run
+            and run.ended_at is None
+            and stage in _BEFORE_THE_END
+            and ways.siblings(run, self._cluster)
+        ):
+            if cancel.job and cancel.job.abruptly:
+                move = partial(
+                    machine.finish, cancel, "refused", "another training has joined its job"
+                )
+            cancel.job = None
         move()
         changes: list[CancelChange] = []
         if cancel.stage != stage and run:

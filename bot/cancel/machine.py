@@ -133,19 +133,21 @@ def _end_round(cancel: Cancel, now: float, save_timeout_s: float) -> None:
 
 
 def _review_wait(cancel: Cancel, now: float) -> None:
+    grew = _note_growth(cancel)
     _note_saved(cancel)
     near = [each.status for each in cancel.targets if each.has_processes and each.status]
-    if cancel.saved:
+    # One save may be several files, such as best.pt and then last.pt, so it must be seen to rest.
+    resting = not grew or cancel.saves_seen >= _SAVES_OF_A_DEAF_RUN
+    if cancel.saved and resting and not any(status.growing for status in cancel.statuses):
         _stop(cancel, now)
     elif near and not any(status.processes_alive for status in near):
         finish(cancel, "called_off", "it ended by itself first")
     else:
-        _poll_again(cancel, now + _SLOW_POLL_S)
+        _poll_again(cancel, now + _SLOW_POLL_S / 2)
 
 
 def _review_save(cancel: Cancel, now: float, save_timeout_s: float) -> None:
-    written = "".join(status.written for status in cancel.statuses)
-    grew, cancel.written = written != cancel.written, written
+    grew = _note_growth(cancel)
     _note_saved(cancel)
     if not any(status.ranks_alive for status in cancel.statuses):
         # Its launcher is given a moment to leave by itself.
@@ -207,6 +209,11 @@ def _review_end(cancel: Cancel, now: float) -> None:
         _poll_again(cancel, now + _POLL_S)
     else:
         finish(cancel, "stopped")
+
+
+def _note_growth(cancel: Cancel) -> bool:
+    before, cancel.written = cancel.written, "".join(each.written for each in cancel.statuses)
+    return cancel.written != before
 
 
 def _note_saved(cancel: Cancel) -> None:

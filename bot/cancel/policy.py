@@ -40,7 +40,7 @@ class Policies:
 
     def _applies(self, run: Run, rule: str, *, again: bool = False) -> bool:
         return (again or rule not in run.spared) and (
-            rule in self._settings.auto or _owner_asks(run, rule)
+            rule in self._settings.auto or owner_asks(run, rule)
         )
 
     def _warn(
@@ -56,10 +56,10 @@ class Policies:
         policy = Policy(
             rule, reason, run.rhythm.watched_s + grace_s, grace_s, self._settings.dry_run
         )
-        by = f"{run.user}'s {rule} policy" if _owner_asks(run, rule) else f"the {rule} policy"
+        by = f"{run.user}'s {rule} policy" if owner_asks(run, rule) else f"the {rule} policy"
         return self._desk.begin(run, mode, by, now, by_owner=False, policy=policy)
 
 
-def _owner_asks(run: Run, rule: str) -> bool:
+def owner_asks(run: Run, rule: str) -> bool:
     has_gate = run.keep_under_s is not None or run.cancel_over_s is not None
     return rule in run.auto_cancel or (rule == "speed_gate" and has_gate)

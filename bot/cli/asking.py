@@ -6,12 +6,13 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
+from io import FileIO
 from pathlib import Path
 
 from bot.cancel.report import STOP_NOW
 from bot.cards import Button, Card, Reply
 from bot.cli.errors import FAILED, plain_errors
-from bot.commands.offers import END_JOB
+from bot.commands.offers import END_JOB, lists_trainings
 from bot.config import load_config
 from bot.http.client import BotClient, BotError, connect
 from bot.terminal.text import as_menu, as_text, chosen
@@ -39,7 +40,11 @@ def cancel(
     async def ask(bot: BotClient) -> None:
         reply = await bot.command("cancel", run)
         if reply.card.buttons:
-            button = _preselected(reply, way) if way else await _choose(reply.card, as_json=as_json)
+            # A job's trainings must be seen before they are all ended.
+            must_ask = way is None or lists_trainings(reply.card.buttons[0])
+            button = (
+                await _choose(reply.card, as_json=as_json) if must_ask else _preselected(reply, way)
+            )
             reply = await bot.press(button) if button else reply
         while reply.card.buttons and not reply.cancel:  # a further question
             reply = await bot.press(await _choose(reply.card, as_json=as_json))
@@ -69,7 +74,7 @@ def _with_bot(
         asyncio.run(session())
 
 
-def _preselected(offer: Reply, way: str) -> Button | None:
+def _preselected(offer: Reply, way: str | None) -> Button | None:
     buttons = offer.card.buttons
     if buttons[0].action == END_JOB and way == "now":
         return buttons[0]
@@ -78,13 +83,17 @@ def _preselected(offer: Reply, way: str) -> Button | None:
     if offer.cancel:  # one is under way already
         return next((each for each in buttons if (each.action, way) == (STOP_NOW, "now")), None)
     # If this way was not offered, the bot says why.
-    return Button(way, way, next(b.value for b in buttons if b.action == "now"))
+    return Button(str(way), str(way), next(b.value for b in buttons if b.action == "now"))
 
 
 async def _choose(card: Card, *, as_json: bool) -> Button:
     question = f"{as_text(card)}\n{as_menu(card.buttons)}\nType a number, or Enter to leave it: "
     print(question, end="", file=sys.stderr if as_json else sys.stdout, flush=True)
-    typed = await in_thread(lambda: open(0, "rb", 0, closefd=False).readline())  # noqa: SIM115
+    typed = b""
+    if sys.stdin:  # it may be closed
+        # Unbuffered: a daemon thread blocked in `sys.stdin` would abort Python's exit.
+        with suppress(OSError), FileIO(0, closefd=False) as keyboard:
+            typed = await in_thread(keyboard.readline)
     if button := chosen(card.buttons, typed.decode(errors="replace")):
         return button
     raise BotError(_NO_CHOICE)

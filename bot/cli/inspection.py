@@ -101,7 +101,8 @@ async def _of_process(pid: int, settings: CollectorSettings) -> Json:
     if not run.owner.within_reach:
         raise UsageError(f"Process {pid} is {run.user}'s. Inspect it as {run.user}, or as root.")
     watcher = RunWatcher(settings.node, settings.log_patterns)
-    await in_thread(lambda: watcher.poll(ProcessSubject(run), time.time()), run.owner)
+    for _ in range(2):  # a folder is adopted at the second look
+        await in_thread(lambda: watcher.poll(ProcessSubject(run), time.time()), run.owner)
     return {
         "name": run.name,
         "user": run.user,

@@ -27,16 +27,23 @@ class Cancelling:
     def typed(self, text: str, caller: Caller) -> Reply:
         if not text:
             return Reply(offers.cancellable(self._engine, caller))
-        _, job = self._job(text)
+        _, job = self._job(text.lower().removeprefix("job "))
+        live = (run for run in self._cluster.runs.values() if run.ended_at is None)
+        pids = (run for run in live if any(text in map(str, part.pids) for part in run.parts))
+        if job and (other := next((run for run in pids if run.job != job.id), None)):
+            raise CommandError(
+                f"`{text}` is both a job and a pid. Name `job {text}`, or `{other.address}`."
+            )
         if job and len(self._cluster.in_job(job.user, job.id)) != 1:
             return self.offer_job(job.id, caller)
-        return self._offer(find_run(self._cluster, job.id if job else text), caller)
+        in_job = self._cluster.in_job(job.user, job.id) if job else ()
+        return self._offer(in_job[0] if in_job else find_run(self._cluster, text), caller)
 
     def offer(self, run_id: str, caller: Caller) -> Reply:
         return self._offer(run_by_id(self._cluster, run_id), caller)
 
-    def begin(self, mode: Mode, run_id: str, caller: Caller) -> Reply:
-        run = run_by_id(self._cluster, run_id)
+    def begin(self, mode: Mode, value: str, caller: Caller) -> Reply:
+        run = run_by_id(self._cluster, value.removesuffix(offers.ALONE))
         if cancel := self._check(run, caller):
             return about(cancel)  # a second click
         offered = offers.modes(self._engine, run)
@@ -49,7 +56,11 @@ class Cancelling:
             self._bus.carry_out(
                 self._desk.conclude(warning, "called_off", "a person took over", now)
             )
-        return self._carry_out(*self._desk.begin(run, mode, caller.name, now, by_owner=by_owner))
+        return self._carry_out(
+            *self._desk.begin(
+                run, mode, caller.name, now, by_owner=by_owner, alone=value.endswith(offers.ALONE)
+            )
+        )
 
     def offer_job(self, job_id: str, caller: Caller) -> Reply:
         _, job = self._checked_job(job_id, caller)

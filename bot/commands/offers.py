@@ -16,6 +16,7 @@ from collectors.units import format_duration, plural
 
 OFFER_JOB = "offer_job"
 END_JOB = "end_job"
+ALONE = " alone"  # ends the value of a button that was said to leave the job running
 
 _ON_SIGTERM = {
     "saves": "it saves a checkpoint",
@@ -43,7 +44,7 @@ def for_run(engine: Engine, run: Run) -> Card:
         Button(
             ways.LABELS[mode],
             mode,
-            run.id,
+            run.id + ALONE * bool(siblings),
             "danger" if mode == "now" else "primary" if mode == offered[0] else None,
         )
         for mode in offered
@@ -87,6 +88,10 @@ def job_fingerprint(engine: Engine, job: JobInfo) -> str:
     runs = engine.cluster.in_job(job.user, job.id)
     started = 0 if job.state == "pending" else job.started or 0
     return f"{job.id} {started:.0f} {max((run.started for run in runs), default=0):.0f}"
+
+
+def lists_trainings(button: Button) -> bool:
+    return button.action == END_JOB and not button.value.endswith(" 0")
 
 
 def cancellable(engine: Engine, caller: Caller) -> Card:

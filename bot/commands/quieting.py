@@ -66,6 +66,14 @@ def press(bus: Bus, action: str, alert_id: str, caller: Caller) -> Card:
         return Card(f"Snoozed until {time_of_day(alert.snoozed_until or now)}.")
     lesson = _teach(engine.cluster.runs[alert.subject.run or ""], alert)
     bus.carry_out(engine.close(alert, f"{caller.name} says that this is normal. {lesson}"))
+    warning = engine.cancels.active_on(alert.subject.run or "")
+    if (
+        warning
+        and warning.policy
+        and warning.policy.rule == alert.rule
+        and warning.stage == "warning"
+    ):
+        bus.carry_out(engine.cancels.overrule(warning, caller.name, now, stop=False))
     return Card(f"Noted. {lesson}")
 
 

@@ -7,15 +7,11 @@ from bot.state import phrases
 from bot.state.run import Run
 from collectors.units import MINUTE
 
-# Mixed precision can overflow for one step and recover.
-_REPORTS_IN_A_ROW = 3
+# By how many came in a row. Mixed precision can overflow for one step and recover.
+_WAIT_S = {1: 15 * MINUTE, 2: MINUTE}
 
 
 class NanLoss(RunRule):
-    @property
-    def wait_s(self) -> float:
-        return 2 * MINUTE
-
     def judge(self, run: Run, at: Moment) -> Finding:
         training = run.training
         if training.loss is None or not training.bad_losses:
@@ -26,5 +22,6 @@ class NanLoss(RunRule):
             "Try an earlier checkpoint with a lower learning rate, gradient clipping or bf16.",
         )
         headline = f"{phrases.whose(run)} has a NaN loss on {phrases.hosts(run)}"
-        repeated = training.bad_losses >= _REPORTS_IN_A_ROW
-        return Finding(Verdict.BREACHED, headline, evidence, wait_s=0 if repeated else None)
+        return Finding(
+            Verdict.BREACHED, headline, evidence, wait_s=_WAIT_S.get(training.bad_losses, 0)
+        )

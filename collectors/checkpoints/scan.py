@@ -8,7 +8,7 @@ from pathlib import Path
 from collectors.checkpoints import names
 from collectors.checkpoints.checkpoint import Checkpoint
 from collectors.checkpoints.contents import Contents, measure
-from collectors.checkpoints.disk import Disk
+from collectors.checkpoints.disk import Disk, stamp_of
 from collectors.checkpoints.layouts import Finding, Proof, examine
 from collectors.checkpoints.names import SENTINEL
 from collectors.checkpoints.search import Save, find_saves
@@ -29,11 +29,16 @@ class CheckpointScanner:
         self._listed: set[Path] = set()
 
     def scan(
-        self, folders: Iterable[Path], *, since: float | None = None, now: float | None = None
+        self,
+        folders: Iterable[Path],
+        *,
+        since: float | None = None,
+        now: float | None = None,
+        without: Iterable[Path] = (),
     ) -> list[Checkpoint]:
-        """The newest few checkpoints, oldest first, without those last written before `since`."""
+        """The newest few checkpoints, oldest first, less those before `since` or in `without`."""
         now = time.time() if now is None else now
-        visited: set[tuple[int, int]] = set()
+        visited = {stamp.identity for stamp in map(stamp_of, without) if stamp}
         saves = [save for folder in folders for save in find_saves(folder, self._disk, visited)]
         measured = filter(None, (self._measure(save, now) for save in saves))
         # Names break ties between coarse times: checkpoint-9 comes before checkpoint-10.

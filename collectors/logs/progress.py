@@ -25,6 +25,7 @@ class Progress:
         self._fractional_epochs = False
         self._epoch_reported = False  # the epoch's closing line has been seen
         self._epoch_times: tuple[tuple[float, float], ...] = ()
+        self._bad_losses = 0
         self._loss: float | None = None
         self._loss_rank = 0
         self._loss_has_step = False
@@ -108,6 +109,7 @@ class Progress:
             epoch=self._epoch,
             total_epochs=self._total_epochs,
             loss=self._loss,
+            bad_losses=self._bad_losses,
             epoch_times=_per_epoch(self._epoch_times),
             finished=finished,
             metrics=self._metrics,
@@ -145,6 +147,7 @@ class Progress:
     def _take_figures(self, said: Statement) -> None:
         if said.loss is not None:
             self._loss, self._loss_rank = said.loss, said.loss_rank
+            self._bad_losses = 0 if math.isfinite(said.loss) else self._bad_losses + 1
             self._loss_has_step = said.count is not None and not said.count.bar
             if said.count is None or not said.count.bar:
                 self._counters.credit_loss()

@@ -29,6 +29,7 @@ class Reading:
     epoch: float | None = None
     total_epochs: int | None = None
     loss: float | None = None  # the training loss; may be NaN or infinite
+    bad_losses: int = 0  # the latest losses in a row that were
     epoch_times: tuple[tuple[float, float], ...] = ()  # the latest (epoch, seconds) pairs
     error: Fault | None = None  # the first real error since the last progress
     interrupted: bool = False  # told to stop since the last progress

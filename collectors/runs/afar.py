@@ -9,9 +9,7 @@ from collectors.events import Job, RunEvent, Tuning
 from collectors.host.masking import mask
 from collectors.host.owners import Owner, user_name
 from collectors.runs.clues import Clues, log_at, named_log
-from collectors.runs.walk import logs_in
-
-_MOST_LOGS_IN_FOLDER = 3
+from collectors.runs.walk import guess_logs
 
 
 @dataclass(frozen=True)
@@ -82,8 +80,5 @@ class FileSubject:
             ours = {log.id for log in (*chosen.logs, *chosen.matches)}
             errors = [replace(log, errors_only=True) for log in logs if log.id not in ours]
             return Clues([*chosen.logs, *errors], chosen.matches, named, search_dir=working)
-        for folder in dict.fromkeys([*named, *known_dirs]):
-            logs += [x for x in logs_in(folder) if x.written > self.owns_since][
-                :_MOST_LOGS_IN_FOLDER
-            ]
+        logs += guess_logs([*named, *known_dirs], self.owns_since)
         return Clues(logs, (), named, search_dir=working)

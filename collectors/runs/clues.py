@@ -24,6 +24,7 @@ class LogFile:
     path: Path  # to open it by; one under /proc also reaches into containers
     name: Path  # its ordinary name
     written: float
+    guessed: bool = False  # it lies near the run's output, and may be anyone's
     errors_only: bool = False  # its numbers do not count
 
     @property

@@ -12,6 +12,7 @@ from collectors.checkpoints.scan import Checkpoint, CheckpointScanner
 from collectors.runs.clues import Clues, Subject
 
 _MOST_FOLDERS = 4
+_MOST_FOREIGN = 200
 # Ranks on other nodes write most of a sharded checkpoint.
 _SHARDED = 8
 
@@ -19,6 +20,7 @@ _SHARDED = 8
 class OutputFolders:
     def __init__(self) -> None:
         self.claims: tuple[Path, ...] = ()  # what it names or works in, for other runs to know
+        self.foreign: tuple[Path, ...] = ()  # other runs' folders below its own
         self._named: list[Path] = []
         self._adopted: list[Path] = []
         self._search: list[Path] = []
@@ -45,23 +47,36 @@ class OutputFolders:
         self.claims = tuple(self._search)
 
     def scan(
-        self, subject: Subject, step: int | None, crowded: Collection[Path] = ()
+        self, subject: Subject, step: int | None, others: Collection[Path] = ()
     ) -> list[Checkpoint]:
-        """`step` is the run's own, if it can be compared with a checkpoint's."""
-        self._crowded |= set(self._search) & set(crowded)
-        found = self._scanner.scan(self.known)
+        """`step` is the run's own, if it can be compared with a checkpoint's.
+
+        `others` are the folders that other live runs work or save in.
+        """
+        ours = {*self._search, *self.known}
+        self._crowded |= set(self._search) & set(others)
+        below = (each for each in others if each not in ours and not ours.isdisjoint(each.parents))
+        # They stay another's after that run has ended.
+        self.foreign = tuple(dict.fromkeys([*self.foreign, *below]))[-_MOST_FOREIGN:]
+        found = self._scanner.scan(self.known, without=self.foreign)
         trusts_its_name = self._named and not self._crowded
         if not trusts_its_name and not any(each.complete and each.step for each in found):
             before = self.known
             self._look_around(subject, step)
-            found = self._scanner.scan(self.known) if self.known != before else found
+            found = (
+                self._scanner.scan(self.known, without=self.foreign)
+                if self.known != before
+                else found
+            )
         return found
 
     def _look_around(self, subject: Subject, step: int | None) -> None:
-        found = self._searcher.scan(self._search, since=subject.started)
+        found = self._searcher.scan(self._search, since=subject.started, without=self.foreign)
         before, self._seen = self._seen, {each.path: each for each in found}
         written_before, written = self._bytes_written, subject.bytes_written()
         step_before, self._step, self._bytes_written = self._step, step, written
+        if before is None:  # the other runs may not have been looked at yet
+            return
         if not self._crowded and not subject.in_job:
             ours = [each for each in found if written is None or 2 * written >= each.size_bytes]
             self._adopt([each.path.parent for each in ours])
@@ -71,7 +86,7 @@ class OutputFolders:
         likely = {
             each.path.parent
             for each in found
-            if before is not None and _fits(each, before.get(each.path), steps, wrote, subject)
+            if _fits(each, before.get(each.path), steps, wrote, subject)
         }
         if len(likely) == 1:  # runs of a sweep may save in step with each other
             self._adopt(likely)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,7 +52,6 @@ class FollowedRuns:
         self.live: dict[str, Followed] = {}  # until its end has been published
         self._ended: dict[str, Followed] = {}  # for their last lines, and their cancels
         self._node, self._patterns, self._send, self._now = node, patterns, send, now
-        self._shared = Shared()
 
     def get(self, run_id: str) -> Followed | None:
         return self.live.get(run_id) or self._ended.get(run_id)
@@ -72,25 +70,30 @@ class FollowedRuns:
         return [event for key in runs for event in self._describe(self.live[key])]
 
     def start_reads(self) -> None:
-        running = [each for each in self.live.values() if not each.ended]
-        # Parts of one run share their files by design.
-        views = {each.subject.group or each.subject.id: each.view for each in running}.values()
-        logs = Counter(key for view in views for key in view.logs)
-        folders = Counter(folder for view in views for folder in view.claims)
-        self._shared = Shared(
-            {key for key, runs in logs.items() if runs > 1},
-            {folder for folder, runs in folders.items() if runs > 1},
-        )
-        for followed in running:
-            if not followed.reading or followed.reading.done():
+        for followed in self.live.values():
+            if not followed.ended and (not followed.reading or followed.reading.done()):
                 followed.reading = asyncio.create_task(self.read(followed))
 
+    def _shared_with(self, subject: Subject) -> Shared:
+        # Parts of one run share their files by design.
+        views = [
+            each.view
+            for each in self.live.values()
+            if not each.ended
+            and (each.subject.group or each.subject.id) != (subject.group or subject.id)
+        ]
+        return Shared(
+            logs={key for view in views for key in view.logs if key not in view.guessed_logs},
+            guessed_logs={key for view in views for key in view.guessed_logs},
+            folders={folder for view in views for folder in (*view.claims, *view.output_dirs)},
+        )
+
     async def read(self, followed: Followed) -> None:
+        shared = self._shared_with(followed.subject)
+
         def poll() -> list[Event]:
             subject = followed.subject
-            return (
-                [] if followed.ended else followed.watcher.poll(subject, self._now(), self._shared)
-            )
+            return [] if followed.ended else followed.watcher.poll(subject, self._now(), shared)
 
         if not followed.subject.owner.within_reach:
             return

@@ -15,7 +15,7 @@ from collectors.runs import commands
 from collectors.runs.clues import Clues, LogFile, log_at, named_log
 from collectors.runs.local import LocalRun
 from collectors.runs.streams import destinations, held_open
-from collectors.runs.walk import LOG_NAME, event_files, logs_in
+from collectors.runs.walk import LOG_NAME, event_files, guess_logs
 
 _OUTPUT_OPTIONS = frozenset(
     {
@@ -27,7 +27,6 @@ _LOG_DIR_OPTIONS = frozenset({"logging_dir", "log_dir", "logdir", "tensorboard_d
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(.+)\.(\d+)\.\d+(\..*)?")
 _WANDB_RUN = re.compile(r"(.*/wandb/(?:offline-)?run-[^/]+)/")
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/", "/var/log/")
-_MOST_LOGS_IN_FOLDER = 3
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,7 @@ class ProcessSubject:
             return replace(clues, named_dirs=named, search_dir=cwd, hooked=bool(hooked))
         logs = list(self._streams()) or [x for p in self.job_logs for x in log_at(Path(p))]
         logs += self._open_logs()
-        for folder in known_dirs:
-            logs += [x for x in logs_in(folder) if x.written > run.started][:_MOST_LOGS_IN_FOLDER]
+        logs += guess_logs(known_dirs, run.started)
         places = [*named, *self._paths(self._option(_LOG_DIR_OPTIONS)), *known_dirs, *working]
         events = [log for path in event_files(places) if self._wrote(path) for log in log_at(path)]
         # Lightning keeps its checkpoints beside its events.
@@ -123,7 +121,8 @@ class ProcessSubject:
     def _streams(self) -> Iterator[LogFile]:
         # Usually the first rank logs; in pipeline-parallel training, the last.
         ranks = self.run.ranks
-        for writer in [*ranks[:1], *ranks[1:][-1:], self.run.root]:
+        writers = {each.id: each for each in (*ranks[:1], *ranks[-1:], self.run.root)}
+        for writer in writers.values():
             for fd in (2, 1):
                 yield from destinations(writer, fd)
 

@@ -14,7 +14,7 @@ _MOST_LOGS = 8
 _CLOCK_SLACK_S = 0.5
 
 
-@dataclass
+@dataclass(eq=False)
 class _Log:
     file: LogFile
     follower: Follower
@@ -34,18 +34,27 @@ class LogSet:
 
     @property
     def names(self) -> dict[FileId, str]:
-        return {
-            key: printable(log.file.name)
-            for key, log in self._logs.items()
-            if not log.file.errors_only
-        }
+        shown = (log for log in self._logs.values() if not (log.file.guessed and log.shared))
+        return {x.file.id: printable(x.file.name) for x in shown if not x.file.errors_only}
+
+    @property
+    def guessed(self) -> frozenset[FileId]:
+        return frozenset(key for key, log in self._logs.items() if log.file.guessed)
+
+    @property
+    def _trusted(self) -> list[_Log]:
+        """Best first. A guess counts only while the run's own logs tell nothing."""
+        logs = sorted((log for log in self._logs.values() if not log.shared), key=_standing)
+        own = [log for log in logs if not log.file.guessed]
+        tell = any(log.reading.step is not None or log.reading.epoch is not None for log in own)
+        return own if tell else logs
 
     @property
     def problems(self) -> list[str]:
         shared = [
             f"Other runs write to {printable(log.file.name)} too: give each run a log of its own."
             for log in self._logs.values()
-            if log.shared
+            if log.shared and not log.file.guessed
         ]
         return [
             *shared,
@@ -54,7 +63,7 @@ class LogSet:
 
     @property
     def holds_only_this_run(self) -> bool:
-        return all(log.born_with_run for log in self._logs.values() if log.reading.epoch_times)
+        return all(log.born_with_run for log in self._trusted if log.reading.epoch_times)
 
     @property
     def in_doubt(self) -> bool:
@@ -69,6 +78,8 @@ class LogSet:
     def add(self, files: Iterable[LogFile], subject: Subject) -> None:
         since = subject.owns_since - _CLOCK_SLACK_S
         for file in files:
+            if file.id in self._logs and not file.guessed and self._logs[file.id].file.guessed:
+                self._logs[file.id].file, self._logs[file.id].shared = file, False
             # A follower keeps up with rotation by itself.
             known = any(file.name == log.file.name for log in self._logs.values())
             if known or file.id in self._logs or len(self._logs) >= _MOST_LOGS:
@@ -99,10 +110,10 @@ class LogSet:
         self._match = newest_first[0].id
         self.add(newest_first[:1], subject)
 
-    def attach(self, shared: Collection[FileId]) -> bool:
+    def attach(self, others: Collection[FileId], their_guesses: Collection[FileId]) -> bool:
         """Take in what newly added logs already hold, and say whether there were any."""
         for key, log in self._logs.items():
-            log.shared |= key in shared
+            log.shared |= key in others or (log.file.guessed and key in their_guesses)
         fresh = [log for log in self._logs.values() if not log.polled]
         for log in fresh:
             log.polled = True
@@ -111,8 +122,8 @@ class LogSet:
 
     def poll(self, *, final: bool = False) -> bool:
         """Whether anything was written."""
-        grew = [self._read(log, final=final) for log in self._logs.values() if not log.shared]
-        return any(grew)
+        grown = [x for x in self._logs.values() if not x.shared and self._read(x, final=final)]
+        return any(log in self._trusted for log in grown)
 
     def _read(self, log: _Log, *, final: bool = False) -> bool:
         with suppress(OSError):  # a stale NFS handle costs that log alone
@@ -127,10 +138,14 @@ class LogSet:
     @property
     def reading(self) -> Reading:
         """The best-placed log gives the step; the others fill in what it lacks."""
-        logs = sorted((log for log in self._logs.values() if not log.shared), key=_standing)
-        if not logs:
+        if not (logs := self._trusted):
             return Reading()
-        readings = [log.reading for log in logs]
+        # If it has a log of its own, its errors are there.
+        has_own = any(log.file.is_text and not log.file.guessed for log in logs)
+        readings = [
+            replace(log.reading, error=None) if has_own and log.file.guessed else log.reading
+            for log in logs
+        ]
 
         def first(name: str) -> Any:
             return next((v for each in readings if (v := getattr(each, name)) is not None), None)
@@ -139,6 +154,7 @@ class LogSet:
         return replace(
             lead,
             **{name: first(name) for name in ("epoch", "total_epochs", "loss", "error", "trainer")},
+            bad_losses=next((each.bad_losses for each in readings if each.loss is not None), 0),
             epoch_times=next((each.epoch_times for each in readings if each.epoch_times), ()),
             metrics=next((each.metrics for each in readings if each.metrics), {}),
             interrupted=any(each.interrupted for each in readings),
@@ -149,12 +165,12 @@ class LogSet:
 
     @property
     def lead_has_error(self) -> bool:
-        logs = [log for log in self._logs.values() if not log.shared]
-        return bool(logs) and min(logs, key=_standing).reading.error is not None
+        return any(log.reading.error for log in self._trusted[:1])
 
     def tail(self, lines: int) -> list[str]:
         """The end of the log with the error, or else of the best-placed one."""
-        logs = sorted(self._logs.values(), key=lambda log: (not log.reading.error, _standing(log)))
+        shared = [log for log in self._logs.values() if log.shared and not log.file.guessed]
+        logs = sorted([*self._trusted, *shared], key=lambda log: not log.reading.error)
         return next(filter(None, (log.follower.tail(lines) for log in logs)), [])
 
     def close(self) -> None:

@@ -5,6 +5,8 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from collectors.runs.clues import LogFile, log_at
@@ -17,6 +19,7 @@ LOG_NAME = re.compile(
 _NOT_OUTPUT = re.compile(r"\..*|__pycache__|node_modules|site-packages|venv|(mini|ana)conda\d?")
 _DEPTH = 5
 _MOST_FOLDERS = 400
+_MOST_GUESSES = 3
 _MOST_ENTRIES = 2000
 
 
@@ -44,7 +47,13 @@ def logs_in(folder: Path) -> list[LogFile]:
     return sorted((log for path in named for log in log_at(path)), key=lambda log: -log.written)
 
 
+def guess_logs(folders: Iterable[Path], since: float) -> Iterator[LogFile]:
+    for folder in dict.fromkeys(folders):
+        recent = (log for log in logs_in(folder) if log.written > since)
+        yield from (replace(log, guessed=True) for log in islice(recent, _MOST_GUESSES))
+
+
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with suppress(OSError), os.scandir(folder) as entries:
-        return [entry for entry, _ in zip(entries, range(_MOST_ENTRIES), strict=False)]
+        return list(islice(entries, _MOST_ENTRIES))
     return []

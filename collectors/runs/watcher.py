@@ -58,7 +58,9 @@ class View:
     """What can be seen of a run. It is replaced whole, so other threads may read it."""
 
     logs: dict[FileId, str] = field(default_factory=dict)
+    guessed_logs: frozenset[FileId] = frozenset()  # of those, the ones only found near its output
     output_dirs: tuple[Path, ...] = ()
+    foreign_dirs: tuple[Path, ...] = ()
     claims: tuple[Path, ...] = ()
     blind_spots: tuple[str, ...] = ()
     trainer: str | None = None
@@ -67,9 +69,10 @@ class View:
 
 @dataclass(frozen=True)
 class Shared:
-    """What several live runs use."""
+    """What other live runs use."""
 
-    logs: Collection[FileId] = ()
+    logs: Collection[FileId] = ()  # that they write to
+    guessed_logs: Collection[FileId] = ()
     folders: Collection[Path] = ()
 
 
@@ -96,7 +99,7 @@ class RunWatcher:
         events = [*self._log_events(fresh)] if self._logs.poll() else []
         if time.monotonic() >= self._search_at:
             self._search(subject)
-        if self._logs.attach(shared.logs):
+        if self._logs.attach(shared.logs, shared.guessed_logs):
             events += self._log_events(historic)
         events += self._file_events(subject, historic if attaching else fresh, shared)
         if any(not isinstance(event, DiskEvent) for event in events):
@@ -151,6 +154,7 @@ class RunWatcher:
                 within_epoch=now.within_epoch,
                 epoch=now.epoch,
                 loss=now.loss,
+                bad_losses=now.bad_losses,
             )
         if not moved and not head["historic"]:
             yield OutputEvent(**head, working=now.side_work > before.side_work and not now.error)
@@ -207,12 +211,14 @@ class RunWatcher:
         layouts = [each.layout for each in self.checkpoints]
         trainer = reading.trainer or (layouts[-1] if layouts else None)
         self.view = View(
-            logs,
-            tuple(folders),
-            self._folders.claims,
-            tuple(blind_spots),
-            "hook" if self._hooked else trainer,
-            self._logs.in_doubt,
+            logs=logs,
+            guessed_logs=self._logs.guessed,
+            output_dirs=tuple(folders),
+            foreign_dirs=self._folders.foreign,
+            claims=self._folders.claims,
+            blind_spots=tuple(blind_spots),
+            trainer="hook" if self._hooked else trainer,
+            log_in_doubt=self._logs.in_doubt,
         )
 
     def _ending(self, subject: Subject, head: Head) -> RunEndedEvent:
@@ -241,7 +247,7 @@ def _new_epochs(before: Reading, now: Reading) -> list[tuple[float, float]]:
 
 
 def _position(reading: Reading) -> tuple[object, ...]:
-    return reading.step, reading.total_steps, reading.epoch, reading.loss
+    return reading.step, reading.total_steps, reading.epoch, reading.loss, reading.bad_losses
 
 
 def _state(checkpoint: Checkpoint) -> tuple[int, float, bool]:

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -131,3 +132,12 @@ def test_a_newer_database_is_refused_untouched(tmp_path):
     with pytest.raises(StateError, match="later gpuward"), open_database(tmp_path):
         pass
     assert (tmp_path / "gpuward.db").read_bytes() == before
+
+
+def test_one_end_is_enough_for_a_run_published_under_one_id_and_null_means_unknown(line):
+    first = line.start(interactive=None)
+    second = replace(first, node="gpu2")
+    line.send("checkpoint", second, path="/out/a", complete=None)
+    line.end(first, outcome=None)
+    (run,) = line.engine.cluster.runs.values()
+    assert (run.nodes, run.outcome) == (["gpu1", "gpu2"], "unknown")

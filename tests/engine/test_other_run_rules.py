@@ -81,3 +81,12 @@ def test_a_save_that_is_fitting_is_not_low_on_disk(line):
         line.send("disk", run, path="/out", free_bytes=(12 - written) * GIB)
         line.play(0.5)
     assert line.alerts == []
+
+
+def test_one_nan_that_a_bar_repeats_until_the_next_loss_line_is_nothing(line):
+    run = line.start()
+    run.logs = False
+    line.play(8, lambda: line.send("progress", run, step=int(run.step), loss="nan", bad_losses=1))
+    run.logs = True
+    line.play(20)
+    assert line.alerts == []

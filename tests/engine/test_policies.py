@@ -113,3 +113,20 @@ def test_the_gate_counts_old_epochs_only_if_they_are_surely_this_jobs(
         line.send("epoch", run, epoch=epoch, seconds=60, historic=True, own=own)
     line.play(1)
     assert line.alerts == expected
+
+
+def test_a_quiet_run_still_gets_the_gate_that_its_owner_set(line):
+    run = line.start(tuning={"cancel_over_s": 50, "quiet": True})
+    for epoch in range(1, 8):
+        line.send("epoch", run, epoch=epoch, seconds=60)
+    line.play(1)
+    assert line.alerts == ["speed_gate fired"]
+
+
+def test_a_training_that_joins_the_job_during_a_warning_keeps_the_job_alive():
+    line, run = stalled_run(AUTO, job="7")
+    cancel = line.engine.cancels.active_on(run.id)
+    assert cancel.job.id == "7"
+    line.start("second", gpus=[1], job="7")
+    line.keep(line.engine.cancels.overrule(cancel, "ana", line.now, stop=True))
+    assert (requests(line), cancel.job) == (["prepare"], None)
