@@ -126,7 +126,8 @@ async def test_a_node_queued_behind_others_is_not_down_and_a_dead_one_is(servers
     await links["queued"].publish(ProgressEvent(time=time.time(), node="queued", run="a", step=1))
 
     hub.may_publish.clear()  # as though the engine were slow to get through them
-    await hub.start({"rules": {"node_down": {"after": 3}}}, remember=True)
+    # Longer than a collector waits for the answer to a ping that the old bot took with it.
+    await hub.start({"rules": {"node_down": {"after": 7}}}, remember=True)
     await until(lambda: fired(hub))
     assert fired(hub) == [("node_down", "dead")]
     hub.may_publish.set()
