@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, closing, nullcontext, suppress
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ from bot.terminal.console import Console, operator
 from bot.terminal.pictures import save_chart
 from collectors.agent import Agent
 from collectors.gpus.source import GpuSource, NvmlSource
+from collectors.host.owners import user_name
 from collectors.jobs import JobWatch
 from collectors.scope import Scope, WholeNode
 from collectors.service import first_error
@@ -133,8 +135,14 @@ def _collector(config: Config, bus: Bus, health: Health, options: Options) -> Ag
     scope = options.scope or WholeNode(
         settings, bus.clock(), has_collector=bus.collectors.__contains__
     )
+    # Many people may each run a bot on one login node, and none of them needs the whole queue.
+    has_nodes = config.server.listen or config.ssh.hosts or bot_access(config)
+    sole_user = None if has_nodes or config.collector.poll_scheduler else user_name(os.geteuid())
     agent = Agent(
-        settings, config.server.state_dir, gpus, bus.publish, bus.clock, scope=scope, ssh=config.ssh
+        *(settings, config.server.state_dir, gpus, bus.publish, bus.clock),
+        scope=scope,
+        ssh=config.ssh,
+        sole_user=sole_user,
     )
     bus.attach(settings.node, agent.answer)
     return agent

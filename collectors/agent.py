@@ -39,7 +39,10 @@ class Agent:
         *,
         scope: Scope | None = None,
         ssh: SshSettings | None = None,
+        sole_user: str | None = None,
     ) -> None:
+        """With `sole_user` and no GPU here, the scheduler is asked only for that user's jobs."""
+        self._sole_user, self._driver_known = sole_user, asyncio.Event()
         self._settings, self._gpus, self._now = settings, gpus, now
         self._publish, self._publishing = publish, asyncio.Lock()
         self._stream, self._sequence = uuid.uuid4().hex, count()
@@ -91,11 +94,15 @@ class Agent:
         await self._send([event])
 
     async def poll_jobs(self) -> None:
-        await self._send(map(fitted, await self.jobs.poll()))
+        if self._sole_user:
+            await self._driver_known.wait()
+        no_gpus = self._driver is not None and self._driver.state == "absent"
+        await self._send(map(fitted, await self.jobs.poll(self._sole_user if no_gpus else None)))
 
     async def sample(self) -> None:
         sample = await self._gpus.sample()
         self._note_driver(sample.health)
+        self._driver_known.set()
         now = self._now()
         census = await self._process_lane.run(lambda: self._tracker.count(sample.gpus, now))
         no_gpus = sample.health.state == "absent"

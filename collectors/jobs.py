@@ -50,10 +50,10 @@ class JobWatch:
             raise SchedulerError("no scheduler was found")
         return self._scheduler
 
-    async def poll(self) -> list[JobsEvent]:
+    async def poll(self, only_user: str | None = None) -> list[JobsEvent]:
         asked_at = self._now()  # the answer is at least this new
         try:
-            queue = await self._ask_for_queue(await self.scheduler())
+            queue = await self._ask_for_queue(await self.scheduler(), only_user)
         except SchedulerError as error:
             if not self.has_none:
                 self._note(Health(state="blind", detail=str(error)))
@@ -69,9 +69,9 @@ class JobWatch:
         )
         return [event]
 
-    async def _ask_for_queue(self, scheduler: Scheduler) -> Queue:
+    async def _ask_for_queue(self, scheduler: Scheduler, only_user: str | None) -> Queue:
         if self._only_job is None:
-            return await scheduler.queue()
+            return await scheduler.queue(only_user)
         job = await scheduler.job(self._only_job)
         if job is None and self.queue and self.queue.jobs:
             job = self.queue.jobs[0]

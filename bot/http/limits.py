@@ -57,9 +57,8 @@ def _excess_within(
         if isinstance(each, str):
             if len(each) > MOST_CHARACTERS and key not in _CUT_INSTEAD:
                 return _at((*path, key), f"over {MOST_CHARACTERS:,} characters")
-        elif each and isinstance(each, dict | list):
-            if problem := _excess_within(each, (*path, key)):
-                return problem
+        elif isinstance(each, dict | list) and (problem := _excess_within(each, (*path, key))):
+            return problem
     return None
 
 

@@ -26,7 +26,7 @@ RunCommand = Callable[[Sequence[str], Mapping[str, str], float], Awaitable[Finis
 class Queue:
     jobs: list[Job]
     nodes: dict[str, str | None]  # each node, and why it is out of service, if it is
-    only_mine: bool = False  # the site hides other users' jobs from this account
+    only_mine: bool = False  # other users' jobs are hidden, or were not asked for
 
 
 class Scheduler(Protocol):
@@ -34,8 +34,8 @@ class Scheduler(Protocol):
 
     name: str  # slurm or gridengine, as in the settings
 
-    async def queue(self) -> Queue:
-        """Every job, with those that have just ended. Its cost does not grow with each poll."""
+    async def queue(self, user: str | None = None) -> Queue:
+        """Every job, or one user's, with those just ended. Its cost does not grow with polls."""
 
     async def job(self, job_id: str) -> Job | None:
         """One job in full; None if the scheduler says that it knows no such job."""

@@ -67,8 +67,8 @@ class GridEngine:
         self._deleted: set[str] = set()
         self._departures: dict[str, _Departure] = {}
 
-    async def queue(self) -> Queue:
-        listing = await self._listing("*")
+    async def queue(self, user: str | None = None) -> Queue:
+        listing = await self._listing(user or "*")
         lives = set(map(_life, listing.jobs))
         self._files = {life: each for life, each in self._files.items() if life in lives}
         self._tries = Counter({life: n for life, n in self._tries.items() if life in lives})
@@ -76,7 +76,7 @@ class GridEngine:
         self._note_departures(listing)
         await self._settle_departures()
         left = [departure.job for departure in self._departures.values()]
-        return Queue([*self._listed.values(), *left], listing.nodes)
+        return Queue([*self._listed.values(), *left], listing.nodes, only_mine=bool(user))
 
     async def job(self, job_id: str) -> Job | None:
         if not _ID.fullmatch(job_id):

@@ -51,14 +51,15 @@ class Slurm:
         self._private: bool | None = None
         self._me = ""
 
-    async def queue(self) -> Queue:
-        rows = await self._rows()
-        await self._read_nodes()
+    async def queue(self, user: str | None = None) -> Queue:
+        rows = await (self._rows(f"--user={user}") if user else self._rows())
+        if not (user and self._nodes):
+            await self._read_nodes()
         lives = set(map(_life, rows))
         self._details = {life: each for life, each in self._details.items() if life in lives}
         self._tries = Counter({life: n for life, n in self._tries.items() if life in lives})
         with suppress(SchedulerError):  # the queue stands, and the next poll asks again
-            await self._read_new(rows)
+            await self._read_new(rows, at_once=not user)
         with suppress(SchedulerError):
             await self._read_privacy()
         if any(row.job.user != self._me for row in rows):
@@ -66,7 +67,7 @@ class Slurm:
         return Queue(
             jobs=[self._in_full(row) for row in rows],
             nodes={name: node.out_of_service for name, node in self._nodes.items()},
-            only_mine=bool(self._private),
+            only_mine=bool(user or self._private),
         )
 
     async def job(self, job_id: str) -> Job | None:
@@ -135,14 +136,14 @@ class Slurm:
             text = await self._ask("sinfo", "--all", "--Node", f"--Format={columns}")
             self._nodes = output.read_nodes(text or "", mark)
 
-    async def _read_new(self, rows: list[Row]) -> None:
+    async def _read_new(self, rows: list[Row], *, at_once: bool) -> None:
         def unread() -> list[Row]:
             started = (row for row in rows if row.job.started and _life(row) not in self._details)
             return [row for row in started if self._tries[_life(row)] < _MOST_TRIES]
 
         deadline = time.monotonic() + self._timeout
         fresh = [row for row in unread() if _life(row) not in self._tries]
-        if len(fresh) > _MOST_SINGLE_QUERIES:
+        if at_once and len(fresh) > _MOST_SINGLE_QUERIES:
             self._tries.update(map(_life, fresh))
             text = await self._ask("scontrol", "--all", "--details", "show", "job")
             self._keep(text or "", fresh, many_users=True)

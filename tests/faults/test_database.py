@@ -112,8 +112,10 @@ def test_version_1_opens_whole(stored):
         assert sorted(engine.cluster.nodes) == ["box", "gpu1", "rack"]
         runs = {run.name: run for run in engine.cluster.runs.values()}
         assert {name: run.outcome for name, run in runs.items()} == {
-            **{"steady": None, "stuck": None},
-            **{"recovered": "finished", "doomed": "cancelled"},
+            "steady": None,
+            "stuck": None,
+            "recovered": "finished",
+            "doomed": "cancelled",
         }
         assert runs["steady"].training.step == 1200
         assert runs["steady"].rhythm.longest_quiet.seconds == pytest.approx(240, abs=15)

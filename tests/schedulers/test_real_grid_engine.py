@@ -63,6 +63,8 @@ async def test_jobs_have_their_owners_grants_limits_and_real_logs(grid_engine):
     assert found[f"{array}.2-5:1"].state == "pending"
     assert await client(cluster).job(task.id) == task
     assert await scheduler.job("99999") is None
+    own = await client(cluster).queue("daemon")
+    assert own.only_mine and own.jobs == [job for job in found.values() if job.user == "daemon"]
 
     cluster.command("qmod", "-sj", whole)
     assert (await jobs(scheduler))[whole].state == "suspended"

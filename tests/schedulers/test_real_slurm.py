@@ -54,6 +54,8 @@ async def test_jobs_have_their_owners_grants_limits_and_real_logs(slurm):
     assert (await scheduler.job(f"{array}_7")).state == "pending"
     assert await scheduler.job("99999") is None
     assert await scheduler.job(f"{array}_2") is None
+    own = await client(slurm).queue("daemon")
+    assert own.only_mine and own.jobs == [job for job in found.values() if job.user == "daemon"]
 
 
 async def test_many_new_jobs_cost_one_query_and_a_name_forges_nothing(slurm):
