@@ -73,7 +73,7 @@ async def test_a_glob_moves_to_a_newer_log_that_is_written_from_another_machine(
 
 
 async def test_a_run_that_has_crashed_already_is_not_waited_for(children, tmp_path):
-    crash = 'Traceback (most recent call last):\n  File "t.py", line 3\nKeyError: \'label\'\n'
+    crash = "Traceback (most recent call last):\n  File \"t.py\", line 3\nKeyError: 'label'\n"
     (tmp_path / "a.log").write_text(f"step 5/20 loss 2.0\n{crash}")
     watch = Watch(children, tmp_path, "--log", "a.log")
     assert await watch.status() == 1
