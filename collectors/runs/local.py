@@ -1,11 +1,12 @@
 """This node's part of a run."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
-from collectors.events import OnSigterm, Tuning
+from collectors.events import OnSigterm, RunEvent, Tuning
 from collectors.host.masking import mask, mask_command
 from collectors.host.owners import Owner, user_name
 from collectors.host.processes import Process, ProcessId, Stat, ancestors
@@ -16,6 +17,7 @@ from collectors.units import parse_duration
 
 _MOST_COMMAND_CHARACTERS = 1000
 _MOST_NAME_CHARACTERS = 80
+_MOST_GROUP_CHARACTERS = 200
 _NO = ("0", "false", "f", "no", "n", "off")
 
 
@@ -41,6 +43,24 @@ class LocalRun:
     @property
     def processes(self) -> list[ProcessId]:
         return list(dict.fromkeys(each.id for each in (self.root, *self.ranks)))
+
+    def event(self, node: str, now: float, blind_spots: list[str]) -> RunEvent:
+        return RunEvent(
+            time=now,
+            node=node,
+            run=self.id,
+            user=self.user,
+            name=self.name,
+            command=self.command,
+            started=self.started,
+            interactive=self.interactive,
+            pids=[process.pid for process in self.processes],
+            job=self.job and self.job.job,
+            group=self.group,
+            blind_spots=blind_spots,
+            on_sigterm=self.on_sigterm,
+            tuning=self.tuning,
+        )
 
     def variable(self, name: str) -> str | None:
         """One of the owner's GPUWARD_ variables."""
@@ -80,21 +100,44 @@ def describe(
 ) -> LocalRun:
     lead = ranks[0] if ranks else root
     lineage = [lead, *ancestors(lead)]
-    within = takewhile(lambda each: each.pid != root.parent, lineage if root.id != lead.id else ())
-    main = next((each for each in within if not commands.is_spawned(each)), lead)
     job = membership(lead, lineage[1:]) if in_jobs else None
+    return assemble(
+        *(node, root, ranks, lineage),
+        user=user_name(root.uid),
+        started=round(now - root.age_s, 2),
+        job=job,
+        group=group_key(lead, root, job, node),
+        is_interactive=commands.is_interactive,
+    )
+
+
+def assemble(
+    node: str,
+    root: Process,
+    ranks: list[Process],
+    lineage: list[Process],
+    *,
+    user: str,
+    started: float,
+    job: Membership | None,
+    group: str | None,
+    is_interactive: Callable[[Process], bool],
+) -> LocalRun:
+    """`lineage` is the lowest rank, or else the root, and then its ancestors."""
+    within = takewhile(lambda each: each.pid != root.parent, lineage)
+    main = next((each for each in within if not commands.is_spawned(each)), lineage[0])
     return LocalRun(
         id=run_id(node, root),
         root=root,
         main=main,
         ranks=tuple(ranks),
-        user=user_name(root.uid),
+        user=user,
         name=_clean(mask(commands.run_name(main, in_job=job is not None)), _MOST_NAME_CHARACTERS),
         command=_clean(mask_command(main.argv[:200]), _MOST_COMMAND_CHARACTERS),
-        started=round(now - root.age_s, 2),
-        interactive=commands.is_interactive(main),
+        started=started,
+        interactive=is_interactive(main),
         job=job,
-        group=(key := group_key(lead, root, job, node)) and _clean(key, 200),
+        group=group and _clean(group, _MOST_GROUP_CHARACTERS),
     )
 
 

@@ -58,23 +58,7 @@ class ProcessSubject:
         return self.run.group
 
     def describe(self, node: str, now: float) -> RunEvent:
-        run = self.run
-        return RunEvent(
-            time=now,
-            node=node,
-            run=run.id,
-            user=run.user,
-            name=run.name,
-            command=run.command,
-            started=run.started,
-            interactive=run.interactive,
-            pids=[process.pid for process in run.processes],
-            job=run.job and run.job.job,
-            group=run.group,
-            blind_spots=run.unread_variables,
-            on_sigterm=run.on_sigterm,
-            tuning=run.tuning,
-        )
+        return self.run.event(node, now, self.run.unread_variables)
 
     @property
     def in_job(self) -> bool:

@@ -2,19 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 from collectors.events import ActivityEvent, Gpu, GpuProcess, RankActivity, RunEvent
-from collectors.host.masking import mask, mask_command
 from collectors.host.processes import Process, ProcessId, Stat
 from collectors.runs import commands
 from collectors.runs.grouping import find_ranks, find_root, group_key
-from collectors.runs.local import LocalRun, run_id
+from collectors.runs.local import LocalRun, assemble, run_id
 from collectors.ssh.jobs import job_of, step_group
 from collectors.ssh.probe import Reading
 from collectors.ssh.snapshot import Snapshot
 
-_MOST_COMMAND_CHARACTERS, _MOST_NAME_CHARACTERS, _MOST_GROUP_CHARACTERS = 1000, 80, 200
 _BLIND_SPOT = (
     "Its node is read over ssh, where no log or checkpoint is seen: "
     "run gpuward-collector there to see them."
@@ -62,7 +59,7 @@ class HostTracker:
                 used_s = sum(self._cpu[rank.id][0] for rank in run.ranks if rank.id in self._cpu)
                 lifetime_cores[run.id] = used_s / max(1, table.age_s(run.root.id))
         gpus = reading.gpus and [self._annotate(gpu, table) for gpu in reading.gpus]
-        runs = {key: self._event(run, now) for key, run in self._runs.items()}
+        runs = {key: run.event(self._node, now, [_BLIND_SPOT]) for key, run in self._runs.items()}
         return Census(runs, gpus, activity, lifetime_cores)
 
     def _admit(self, gpus: list[Gpu], table: Snapshot) -> None:
@@ -109,39 +106,14 @@ class HostTracker:
     ) -> LocalRun:
         lead = ranks[0] if ranks else root
         lineage = [lead, *table.ancestors(lead)]
-        within = takewhile(lambda each: each.pid != root.parent, lineage)
-        main = next((each for each in within if not commands.is_spawned(each)), lead)
         job = job_of(lineage, table)
-        group = group_key(lead, root, job, self._node, table) or step_group(root, job, table)
-        return LocalRun(
-            id=run_id(self._node, root),
-            root=root,
-            main=main,
-            ranks=tuple(ranks),
+        return assemble(
+            *(self._node, root, ranks, lineage),
             user=table.user(lead.pid) or str(root.uid),
-            name=mask(commands.run_name(main, in_job=job is not None))[:_MOST_NAME_CHARACTERS],
-            command=mask_command(main.argv[:200])[:_MOST_COMMAND_CHARACTERS],
             started=started,
-            interactive=commands.is_interactive(main, table.read_link),
             job=job,
-            group=group and group[:_MOST_GROUP_CHARACTERS],
-        )
-
-    def _event(self, run: LocalRun, now: float) -> RunEvent:
-        return RunEvent(
-            time=now,
-            node=self._node,
-            run=run.id,
-            user=run.user,
-            name=run.name,
-            command=run.command,
-            started=run.started,
-            interactive=run.interactive,
-            pids=[process.pid for process in run.processes],
-            job=run.job and run.job.job,
-            group=run.group,
-            blind_spots=[_BLIND_SPOT],
-            tuning=run.tuning,
+            group=group_key(lead, root, job, self._node, table) or step_group(root, job, table),
+            is_interactive=lambda main: commands.is_interactive(main, table.read_link),
         )
 
     def _observe(
