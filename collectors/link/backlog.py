@@ -5,7 +5,7 @@ import uuid
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from collectors.events import Event, RunEndedEvent, RunEvent
+from collectors.events import Event, JobsEvent, RunEndedEvent, RunEvent
 from collectors.link.frames import MOST_BYTES
 
 _ROOM_BYTES = 8 * 2**20
@@ -19,12 +19,17 @@ class Entry(NamedTuple):
 
 
 class Backlog:
-    """When full it drops the oldest, except each run's end and its latest description."""
+    """When full it drops the oldest, except each run's end and its latest description.
+
+    A long queue of jobs would crowd out all else, so only the latest is kept, beside the rest.
+    """
 
     def __init__(self, room_bytes: int = _ROOM_BYTES) -> None:
         self.stream = uuid.uuid4().hex
         self.dropped = 0
         self._free_bytes = room_bytes
+        self._long_queue_bytes = room_bytes // 8
+        self._long_queue_at: int | None = None
         self._numbers = count()
         self._entries: dict[int, Entry] = {}
         self._droppable: list[int] = []  # a heap
@@ -42,6 +47,11 @@ class Backlog:
         entry = Entry(seq, event.time, line.encode(), landmark)
         if len(entry.line) > MOST_BYTES:
             raise ValueError(f"it is larger than {MOST_BYTES // 2**20} MiB")
+        if isinstance(event, JobsEvent) and len(entry.line) > self._long_queue_bytes:
+            if self._long_queue_at is not None:
+                self._entries.pop(self._long_queue_at, None)
+            self._entries[seq], self._long_queue_at = entry, seq
+            return
         self._free_bytes -= len(entry.line)
         while self._free_bytes < 0 and self._droppable:
             self._remove(heapq.heappop(self._droppable))
@@ -91,5 +101,6 @@ class Backlog:
 
     def _remove(self, seq: int) -> Entry:
         entry = self._entries.pop(seq)
-        self._free_bytes += len(entry.line)
+        if seq != self._long_queue_at:
+            self._free_bytes += len(entry.line)
         return entry

@@ -2,7 +2,7 @@
 
 import pytest
 
-from collectors.events import ProgressEvent, RunEndedEvent, RunEvent, parse_event
+from collectors.events import Job, JobsEvent, ProgressEvent, RunEndedEvent, RunEvent, parse_event
 from collectors.link.backlog import Backlog
 from collectors.link.skew import Skew
 
@@ -26,6 +26,21 @@ def test_when_full_it_drops_the_oldest_but_no_end_and_no_latest_description():
     assert (live.name, short.name, end.type) == ("new name", "short", "run_ended")
     assert [each.step for each in steps] == list(range(1000 - len(steps), 1000))
     assert 4700 < sum(len(entry.line) for entry in backlog.after(-1)) <= 5000
+
+
+def test_long_queues_of_jobs_crowd_out_nothing():
+    backlog = Backlog(room_bytes=1000)
+    jobs = [Job(id=str(number), user="ana", state="pending") for number in range(50)]
+    backlog.add(ProgressEvent(**AT, run="a", step=1))
+    for length in (48, 49, 50):
+        backlog.add(JobsEvent(**AT, jobs=jobs[:length]))
+    progress, queue = kept(backlog)
+    assert (progress.step, queue.jobs, backlog.dropped) == (1, jobs, 0)
+
+    backlog.acknowledge(queue.seq)
+    for step in range(100):
+        backlog.add(ProgressEvent(**AT, run="a", step=step))
+    assert 700 < sum(len(entry.line) for entry in backlog.after(-1)) <= 1000
 
 
 def test_acknowledged_events_make_room():
