@@ -27,6 +27,7 @@ def serve(config_file: Path | None, record: Path | None, *, shadow: bool) -> Non
             raise UsageError("Shadow mode needs a person, by id or email, under slack.admins.")
         gc.set_threshold(_NEW_OBJECTS_TO_COLLECT)
         run_until_signalled(partial(app.serve, config, record))
+        gc.freeze()  # or Python spends a second at exit collecting a large cluster's state
 
 
 def demo(config_file: Path | None) -> None:
