@@ -1,3 +1,4 @@
+import asyncio
 import pwd
 import time
 from pathlib import Path
@@ -189,6 +190,7 @@ async def test_each_process_is_traced_to_its_job(slurm):
     await reach(slurm, "PENDING", batch)
     waiting = await scheduler.job(batch)
     assert (waiting.state, waiting.started, waiting.gpus) == ("pending", None, {})
+    await asyncio.sleep(2)  # slurmd refuses a job that restarts in the second that it was ended
     slurm.command("scontrol", "update", f"jobid={batch}", "starttime=now")
     after, _ = await traced("batch")
     assert (after.id, after.started > before.started) == (batch, True)
