@@ -17,7 +17,7 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     if item.config.getoption("--light") and item.get_closest_marker("heavy"):
-        pytest.skip("heavy: needs real trainers, schedulers or servers, or minutes. Use HEAVY=1")
+        pytest.skip("heavy: slow, or needs real schedulers or servers. Use HEAVY=1")
 
 
 @pytest.hookimpl(wrapper=True)

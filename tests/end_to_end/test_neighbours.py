@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.processes import until
 
+pytestmark = pytest.mark.heavy
+
 # Saves best.pt and then rewrites last.pt, both slowly, every 40 steps.
 TWO_FILES = """
 import signal, sys, time, zipfile

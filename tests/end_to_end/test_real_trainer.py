@@ -9,7 +9,7 @@ import pytest
 from tests.support.processes import NOBODY, needs_module, needs_root, until
 from tests.support.serve import ME, slack_settings
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300), needs_module("torch", "transformers")]
+pytestmark = [pytest.mark.timeout(300), needs_module("torch", "transformers")]
 
 
 def alerts(slack, word):

@@ -9,6 +9,8 @@ import pytest
 from tests.support.processes import until
 from tests.support.serve import BIN, STANDINS, gpuward, slack_settings, write_config
 
+pytestmark = pytest.mark.heavy
+
 
 class Watch:
     def __init__(self, children, folder, *options, env=None):
@@ -80,7 +82,6 @@ async def test_a_run_that_has_crashed_already_is_not_waited_for(children, tmp_pa
     await watch.prints("KeyError")
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(("cancelled", "status"), [(False, 0), (True, 1)])
 async def test_a_pending_job_is_waited_for(slurm, children, tmp_path, cancelled, status):
     toy = shutil.copy(STANDINS / "toy_train.py", slurm.folder)

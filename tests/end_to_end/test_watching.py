@@ -10,6 +10,8 @@ from tests.standins.nvml import Gpu
 from tests.support.processes import until
 from tests.support.serve import BIN, STANDINS, gpuward, slack_settings
 
+pytestmark = pytest.mark.heavy
+
 
 async def test_a_crash_is_reported_with_its_error_and_only_the_owner_gets_the_log(machine, slack):
     bot = await machine.serve(slack_settings(slack), "--record", machine.folder / "events.jsonl")
