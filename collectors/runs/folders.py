@@ -55,7 +55,8 @@ class OutputFolders:
         """
         ours = {*self._search, *self.known}
         self._crowded |= set(self._search) & set(others)
-        below = (each for each in others if each not in ours and not ours.isdisjoint(each.parents))
+        within = tuple(f"{str(each).rstrip('/')}/" for each in ours)  # `Path.parents` is slow
+        below = (each for each in others if each not in ours and str(each).startswith(within))
         # They stay another's after that run has ended.
         self.foreign = tuple(dict.fromkeys([*self.foreign, *below]))[-_MOST_FOREIGN:]
         found = self._scanner.scan(self.known, without=self.foreign)
