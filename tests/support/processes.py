@@ -33,13 +33,15 @@ class Children:
 
     def __exit__(self, *_):
         running = [child.pid for child in self._started if child.poll() is None]
-        doomed = []
+        doomed = {}
         for process in psutil.process_iter():
+            if process.pid in doomed:
+                continue
             with suppress(psutil.Error):
                 if process.pid in running or process.environ().get("TEST_CHILD_OF") == self._mark:
                     # One that clears its environment is found only through its parent.
-                    doomed += [process, *process.children(recursive=True)]
-        for process in doomed:
+                    doomed |= {each.pid: each for each in (process, *process.children(True))}
+        for process in doomed.values():
             with suppress(psutil.Error):
                 process.kill()
         for child in self._started:
