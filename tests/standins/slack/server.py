@@ -96,7 +96,7 @@ class SlackStandIn(WebApi):
             )
             return next((m for m in fitting if m.matches(pattern, since)), None)
 
-        return await until(
+        message = await until(
             probe,
             timeout,
             lambda: (
@@ -104,6 +104,10 @@ class SlackStandIn(WebApi):
                 f"{[m.text for m in self.messages[-10:]]}; violations {self.violations}"
             ),
         )
+        # A bot on this loop has yet to read its answer. Stopped now, it would repeat the call.
+        for _ in range(20):
+            await asyncio.sleep(0.001)
+        return message
 
     async def command(
         self, command: str, text: str = "", user: str = "U1", channel: str = "C1"
