@@ -68,6 +68,9 @@ class ServerSettings(Section):
     nats_user: OptionalText = None
     nats_password: Secret = None
     nats_token: Secret = None
+    nats_creds_file: UserPath | None = None
+    nats_cert: UserPath | None = None
+    nats_key: UserPath | None = None
     nats_ca_file: UserPath | None = None
     heartbeat_url: Annotated[Secret, _shaped(r"https?://\S+", "an http or https address")] = None
     heartbeat_interval: PositiveDuration = 60

@@ -95,6 +95,9 @@ class CollectorSettings(Section):
     token: Secret = None
     nats_user: OptionalText = None
     nats_password: Secret = None
+    nats_creds_file: UserPath | None = None
+    nats_cert: UserPath | None = None
+    nats_key: UserPath | None = None
     ca_file: UserPath | None = None
     state_dir: UserPath | None = None
     driver_timeout: PositiveDuration = 20

@@ -1,9 +1,9 @@
 """Whether the bot listens on NATS, and where."""
 
 from bot.config import Config
-from collectors.link.nats.access import Access, SettingNames, collector_access, read_access
+from collectors.link.nats.access import Access, Files, SettingNames, collector_access, read_access
 
-_KEYS = ("url", "user", "password", "token", "ca_file")
+_KEYS = ("url", "user", "password", "token", "ca_file", "creds_file", "cert", "key")
 
 
 def bot_access(config: Config) -> Access | None:
@@ -15,11 +15,12 @@ def bot_access(config: Config) -> Access | None:
         return None
     if not any(getattr(server, f"nats_{key}") for key in _KEYS):
         return collector_access(collector)
+    ca_file = server.nats_ca_file or (collector.ca_file if shared else None)
     return read_access(
         SettingNames(*(f"server.nats_{key}" for key in _KEYS)),
         url,
         server.nats_user,
         server.nats_password,
         server.nats_token,
-        server.nats_ca_file or (collector.ca_file if shared else None),
+        Files(ca_file, server.nats_creds_file, server.nats_cert, server.nats_key),
     )

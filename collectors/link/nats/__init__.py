@@ -1,1 +1,1 @@
-"""The link through NATS JetStream. Only `access` and `wire` import without nats-py."""
+"""The link through NATS JetStream. Only `access`, `keys` and `wire` import without nats-py."""

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import SecretStr
 
 from collectors.config import CollectorSettings
+from collectors.link.nats.keys import Identity, present_certificate, read_identity
 from collectors.link.tls import trusting
 from collectors.settings import ConfigError
 
@@ -22,6 +23,17 @@ class SettingNames:
     password: str
     token: str
     ca_file: str
+    creds_file: str
+    cert: str
+    key: str
+
+
+@dataclass(frozen=True)
+class Files:
+    ca: Path | None
+    creds: Path | None
+    cert: Path | None
+    key: Path | None
 
 
 @dataclass(frozen=True)
@@ -31,21 +43,30 @@ class Access:
     password: str | None = field(repr=False)
     token: str | None = field(repr=False)
     tls: ssl.SSLContext | None
+    files: Files
     names: SettingNames
 
     def __str__(self) -> str:
         return ",".join(self.servers)
 
+    def load_keys(self) -> Identity | None:
+        """Before each connection, since they expire and are replaced. Raises `ConfigError`."""
+        files, names = self.files, self.names
+        if self.tls and files.cert:
+            present_certificate(self.tls, files.cert, files.key, (names.cert, names.key))
+        return read_identity(files.creds, names.creds_file) if files.creds else None
+
 
 def collector_access(settings: CollectorSettings) -> Access:
-    keys = ("bot_url", "nats_user", "nats_password", "token", "ca_file")
+    keys: tuple[str, ...] = ("bot_url", "nats_user", "nats_password", "token", "ca_file")
+    keys += ("nats_creds_file", "nats_cert", "nats_key")
     return read_access(
         SettingNames(*(f"collector.{key}" for key in keys)),
         settings.bot_url or "",
         settings.nats_user,
         settings.nats_password,
         settings.token,
-        settings.ca_file,
+        Files(settings.ca_file, settings.nats_creds_file, settings.nats_cert, settings.nats_key),
     )
 
 
@@ -55,9 +76,9 @@ def read_access(
     user: str | None,
     password: SecretStr | None,
     token: SecretStr | None,
-    ca_file: Path | None,
+    files: Files,
 ) -> Access:
-    """Credentials in settings win over those in an address. Raises `ConfigError`."""
+    """A user and a password in settings win over those in an address. Raises `ConfigError`."""
     if importlib.util.find_spec("nats") is None:
         raise ConfigError(
             f"{names.url} is a NATS address, but nats-py is not installed. "
@@ -78,6 +99,12 @@ def read_access(
             key = unquote(login.username or "")
     if bool(user) != bool(secret):
         raise ConfigError(f"{names.user} and {names.password} go together. Set both, or neither.")
-    secure = ca_file or any(url.scheme == "tls" for url in urls)
-    tls = trusting(ca_file, names.ca_file) if secure else None
-    return Access(servers, user, secret, None if user else key, tls, names)
+    if user and files.creds:
+        raise ConfigError(f"{names.creds_file} takes the place of a user. Set one or the other.")
+    if files.key and not files.cert:
+        raise ConfigError(f"{names.key} is set without {names.cert}. Set both.")
+    secure = files.ca or files.cert or any(url.scheme == "tls" for url in urls)
+    tls = trusting(files.ca, names.ca_file) if secure else None
+    access = Access(servers, user, secret, None if user or files.creds else key, tls, files, names)
+    access.load_keys()
+    return access

@@ -5,28 +5,34 @@ import os
 import random
 import re
 import ssl
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, TypeVar
 
 from nats import errors
-from nats.aio.client import Client
+from nats.aio.client import Client, RawCredentials
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError
 
 from collectors.link import frames
 from collectors.link.nats import wire
 from collectors.link.nats.access import Access
+from collectors.link.nats.keys import Identity
 from collectors.link.tls import OUT_OF_DATE, distrust
+from collectors.settings import ConfigError
 from collectors.units import DAY
 
 T = TypeVar("T")
 
 BROKEN = (errors.Error, OSError)
+STRANDED_S = 20.0  # longer than an election
 
 _CONNECT_S, _CLOSE_S, _API_S = 3, 0.5, 3.0
 _STREAM_BYTES = 2**30
 _STREAM_AGE_S = 7 * DAY
+_REFUSED = re.compile("authorization violation|authentication (expired|revoked)")
+_NO_ENTRY = re.compile("alert.(bad.certificate|certificate|unknown.ca)")
 _NOT_CLUSTERED = 10074  # JetStream's code for "replicas > 1 not supported"
 
 
@@ -45,6 +51,7 @@ class Session:
         self._access, self._needs_api = access, needs_api
         self._error: Exception | None = None
         self._broken = asyncio.Event()
+        self._failing_since: float | None = None
 
     async def run(self, *loops: Callable[[], Awaitable[T]]) -> T:
         """Until one of them returns or raises, or the connection breaks."""
@@ -76,8 +83,21 @@ class Session:
                 raise
         return await self.jetstream.add_stream(config, num_replicas=1)
 
+    def note_stream_works(self) -> None:
+        self._failing_since = None
+
+    def note_stream_failure(self, text: str) -> None:
+        """Raises `NatsError` once another server should be tried: this one may be cut off."""
+        self._failing_since = self._failing_since or time.monotonic()
+        if len(self._access.servers) > 1 and time.monotonic() - self._failing_since > STRANDED_S:
+            raise NatsError("stream", text)
+
     async def open(self, name: str, inbox: str) -> None:
         access = self._access
+        try:
+            identity = access.load_keys()
+        except ConfigError as error:
+            raise NatsError("keys", str(error), is_setting=True) from None
         try:
             await self.client.connect(
                 self.server,
@@ -86,6 +106,8 @@ class Session:
                 user=access.user,
                 password=access.password,
                 token=access.token,
+                user_credentials=_as_creds(identity) if identity and identity.jwt else None,
+                nkeys_seed_str=identity.seed if identity and not identity.jwt else None,
                 tls=access.tls,
                 error_cb=self._note_error,
                 closed_cb=self._note_closed,
@@ -111,8 +133,8 @@ class Session:
         if isinstance(error, NatsError):
             return error
         names, where, said = self._access.names, f"NATS at {self._access}", str(error).lower()
-        if isinstance(error, errors.AuthorizationError) or "authorization violation" in said:
-            mend = f"Check {names.user} and {names.password}, or {names.token}."
+        if isinstance(error, errors.AuthorizationError) or _REFUSED.search(said):
+            mend = f"Check {names.user} and {names.password}, {names.token}, or {names.creds_file}."
             return NatsError("login", f"{where} refused the credentials. {mend}", is_setting=True)
         if denied := re.search(r'permissions violation for (\w+) to "?([^\s"]+)', said):
             text = (
@@ -123,6 +145,10 @@ class Session:
         if isinstance(error, ssl.SSLCertVerificationError):
             text = distrust(self.server, error, names.ca_file)
             return NatsError("certificate", text, is_setting=error.verify_code not in OUT_OF_DATE)
+        if isinstance(error, ssl.SSLError) and _NO_ENTRY.search(said):
+            mend = f"Set {names.cert} to one that its authority has signed, and is in date."
+            text = f"{where} wants a client certificate, or another one. {mend}"
+            return NatsError("client", text, is_setting=True)
         if isinstance(error, errors.SecureConnWantedError):
             mend = f"Set it up there, or use nats:// and no {names.ca_file}."
             return NatsError("tls", f"{where} does not offer TLS. {mend}", is_setting=True)
@@ -147,11 +173,12 @@ class Session:
 
 @asynccontextmanager
 async def connected(
-    access: Access, name: str, inbox: str, *, needs_api: bool = False
+    access: Access, name: str, inbox: str, *, needs_api: bool = False, avoiding: str | None = None
 ) -> AsyncIterator[Session]:
     """To any server that answers. What goes wrong, in the block too, is raised as `NatsError`."""
     failures: list[NatsError] = []
-    for server in random.sample(access.servers, len(access.servers)):
+    shuffled = random.sample(access.servers, len(access.servers))
+    for server in sorted(shuffled, key=lambda server: server == avoiding):
         session = Session(access, server, needs_api=needs_api)
         try:
             try:
@@ -168,6 +195,13 @@ async def connected(
             await session.close()
             heed_cancellation()
     raise max(failures, key=lambda failure: failure.topic != "down")
+
+
+def _as_creds(identity: Identity) -> RawCredentials:
+    return RawCredentials(
+        f"-----BEGIN NATS USER JWT-----\n{identity.jwt}\n"
+        f"-----BEGIN USER NKEY SEED-----\n{identity.seed}\n"
+    )
 
 
 def heed_cancellation() -> None:
