@@ -9,9 +9,10 @@ from aiohttp import WSMsgType, web
 
 from bot.bus import Bus
 from bot.cards import harmless
+from bot.state.admission import Pace, no_room_for, own_events
 from collectors.link import frames
 from collectors.link.frames import Frame, Hello, Ping, Pong, Refused, Result
-from collectors.link.peer import UNREADABLE, Peer, bots_objection, own_events
+from collectors.link.peer import UNREADABLE, Peer, bots_objection
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class _Connection(Peer):
     ) -> None:
         super().__init__(hello, partial(_send, socket))
         self._bus, self._request, self._socket = bus, request, socket
-        self._latest_seq = -1
+        self._latest_seq, self._pace = -1, Pace()
         self._complained = self._dropped = False
 
     async def serve(self, waited_s: float) -> None:
@@ -39,6 +40,10 @@ class _Connection(Peer):
                 await self._take_frame(frames.parse_frame(message.data))
             else:
                 return
+            # One that sends too much is read more slowly, and so loses nothing.
+            self._pace.spend(len(message.data))
+            if wait_s := self._pace.wait_s(self._bus.clock()):
+                await asyncio.sleep(wait_s)
 
     def drop(self) -> None:
         """At once: a dead peer would never answer a polite goodbye."""
@@ -54,7 +59,8 @@ class _Connection(Peer):
             self.take(frame)
 
     async def _take_events(self, lines: bytes) -> None:
-        for event in own_events(lines, self.hello.node, self._complain):
+        cluster, now = self._bus.engine.cluster, self._bus.clock()
+        for event in own_events(cluster, self.hello.node, lines, now, self._complain):
             if self._dropped:
                 break
             self._latest_seq = self._latest_seq if event.seq is None else event.seq
@@ -107,9 +113,10 @@ class Collectors:
             if objection := await holder.objection_to(hello):
                 return harmless(objection)
             self._release(holder)
-        known = self._bus.engine.cluster.nodes.get(hello.node)
-        attached, source = hello.node in self._bus.collectors, known.source if known else None
-        return bots_objection(hello.node, attached=attached, source=source)
+        node, cluster = hello.node, self._bus.engine.cluster
+        known = cluster.nodes.get(node)
+        attached, source = node in self._bus.collectors, known.source if known else None
+        return bots_objection(node, attached=attached, source=source) or no_room_for(node, cluster)
 
     async def _serve(self, connection: _Connection, arrived: float) -> None:
         self._connected[connection.hello.node] = connection

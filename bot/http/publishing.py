@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from bot.bus import Bus
-from bot.http import limits
 from bot.http.errors import RequestError
+from bot.state import admission, limits
 from collectors.events import (
     BadEventError,
     ErrorEvent,
@@ -20,10 +20,10 @@ from collectors.events import (
 from collectors.host.masking import mask
 from collectors.link.frames import MOST_BYTES
 from collectors.settings import decode_saved_text
-from collectors.units import DAY, MIB
+from collectors.units import MIB
 
+MOST_BYTES_IN_FLIGHT = 256 * MIB
 _LINES_PER_TURN = 200
-_MOST_TEXT = 8192
 _UNAPPLIED = "None of this request was applied."
 
 
@@ -31,12 +31,13 @@ class Publishers:
     """All who publish through one listener. They share a token, and so they share its limits."""
 
     def __init__(self, bus: Bus) -> None:
-        self._bus, self._pace = bus, limits.Pace(bus.clock)
+        self._bus, self._pace = bus, admission.Pace()
         self._held_bytes = 0
 
     async def handle(self, request: web.Request) -> web.Response:
-        if not self._pace.admits():
-            raise _too_much(f"Over {limits.REQUESTS_PER_S:,} requests a second have come")
+        if self._pace.wait_s(self._bus.clock()):
+            raise _too_much(f"Over {admission.MESSAGES_PER_S:,} requests a second have come")
+        self._pace.spend()
         received = bytearray()
         try:
             await self._read(request, received)
@@ -55,17 +56,16 @@ class Publishers:
             self._held_bytes += len(chunk)
             if len(body) > MOST_BYTES:
                 raise too_large
-            if self._held_bytes > limits.MOST_BYTES_IN_FLIGHT:
+            if self._held_bytes > MOST_BYTES_IN_FLIGHT:
                 raise _too_much("Too many large requests are under way")
 
 
 async def _take(bus: Bus, body: bytes) -> web.Response:
-    counts, newcomers = {"accepted": 0, "ignored": 0}, limits.Newcomers(bus.engine.cluster)
+    counts, newcomers = {"accepted": 0, "ignored": 0}, admission.Newcomers(bus.engine.cluster)
     # Each line is parsed again to publish it, as parsed events are many times the body's size.
     async for number, line in _lines(body):
-        if problem := limits.excess(line):
-            raise _refusal(400, number, problem)
         try:
+            limits.check(line.encode())
             event = parse_event(line)
         except BadEventError as bad:
             # The parser saw this line alone, and so calls it line 1.
@@ -89,8 +89,8 @@ async def _lines(body: bytes) -> AsyncIterator[tuple[int, str]]:
 
 
 def _check(bus: Bus, number: int, event: Event) -> None:
-    if event.time > bus.clock() + DAY:
-        raise _refusal(400, number, "field `time`: over a day ahead; send Unix seconds")
+    if problem := admission.too_far_ahead(event, bus.clock()):
+        raise _refusal(400, number, problem)
     if bus.has_collector(event.node):
         problem = f"field `node`: {event.node} has a collector; publish under another name"
         raise _refusal(409, number, problem)
@@ -122,4 +122,5 @@ def _masked(event: Event) -> Event:
 
 def _safe(text: str) -> str:
     # The first cut bounds the work, and lies far enough out to leave a secret recognisable.
-    return mask(text[: 2 * _MOST_TEXT])[:_MOST_TEXT]
+    most = limits.MOST_TEXT_CHARACTERS
+    return mask(text[: 2 * most])[:most]

@@ -12,6 +12,7 @@ from nats.aio.msg import Msg
 
 from bot.bus import Bus
 from bot.cards import harmless
+from bot.state.admission import no_room_for
 from collectors.link import frames
 from collectors.link.frames import Call, Hello, Pong, Refused, Result, parse_frame
 from collectors.link.nats import wire
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _SWEEP_S = 0.5
 _LEAST_SILENCE_S = 3.0
+_MOST_GREETINGS = 16_384  # a hello that gets no answer is sent again
 
 
 class Collectors:
@@ -32,7 +34,9 @@ class Collectors:
         self._life = uuid.uuid4().hex
         self._peers: dict[str, Peer] = {}
         self._due_at: dict[str, float] = {}
-        self._greeting: dict[str, asyncio.Task[None]] = {}  # by node
+        self._greeting: dict[str, asyncio.Task[None]] = {}  # each node's latest
+        self._greetings: set[asyncio.Task[None]] = set()
+        self._is_over = False
 
     async def run(self) -> None:
         try:
@@ -44,7 +48,9 @@ class Collectors:
                 for node in [node for node, due_at in self._due_at.items() if due_at < now]:
                     self._release(node)
         finally:
-            for task in self._greeting.values():
+            # Hellos go on arriving until the connection is closed. Nobody would release them.
+            self._is_over = True
+            for task in self._greetings:
                 task.cancel()
             for node in list(self._peers):
                 self._release(node)
@@ -53,19 +59,24 @@ class Collectors:
         """Why nobody on NATS may speak for this node."""
         if node in self._peers:
             return None
-        known = self._bus.engine.cluster.nodes.get(node)
-        source = known.source if known else None
-        return bots_objection(node, attached=node in self._bus.collectors, source=source)
+        cluster = self._bus.engine.cluster
+        known = cluster.nodes.get(node)
+        attached, source = node in self._bus.collectors, known.source if known else None
+        return bots_objection(node, attached=attached, source=source) or no_room_for(node, cluster)
 
     async def _take_hello(self, message: Msg) -> None:
+        if self._is_over or len(self._greetings) >= _MOST_GREETINGS:
+            return
         node = wire.node_of(message.subject)
         # NATS does not check reply subjects, and the bot may write to every node's.
         if message.reply.startswith(wire.subject(wire.INBOX, node, "")):
             greeting = self._greet(node, message, self._greeting.get(node))
             task = self._greeting[node] = asyncio.create_task(greeting)
+            self._greetings.add(task)
             task.add_done_callback(partial(self._forget_greeting, node))
 
     def _forget_greeting(self, node: str, task: asyncio.Task[None]) -> None:
+        self._greetings.discard(task)
         if self._greeting.get(node) is task:
             del self._greeting[node]
 

@@ -34,6 +34,7 @@ class Listener:
         self._redial = Redial(_LONGEST_WAIT_S, _SETTLED_S, "Trying again.")
         self._place = Place()
         self._is_behind = False
+        self._server: str | None = None  # the latest
 
     async def run(self) -> None:
         """Until cancelled. Raises `ConfigError` if NATS has never accepted the settings."""
@@ -41,7 +42,10 @@ class Listener:
 
     async def _connect(self) -> None:
         try:
-            async with connected(self._access, "gpuward", wire.BOT_INBOX, needs_api=True) as link:
+            async with connected(
+                self._access, "gpuward", wire.BOT_INBOX, needs_api=True, avoiding=self._server
+            ) as link:
+                self._server = link.server
                 collectors = Collectors(self._bus, link.client, lambda: self._is_behind)
                 intake = Intake(self._bus, collectors.objection)
                 await link.run(collectors.run, partial(self._keep_reading, link, intake))
@@ -57,11 +61,13 @@ class Listener:
                 heed_cancellation()
                 log.info("Listening on %s.", session.server)
                 self._redial.note_success()
+                session.note_stream_works()
                 await session.run(reader.listen, partial(self._read, reader, intake))
             except BROKEN as error:
                 heed_cancellation()
                 text = f"Cannot read the stream {wire.STREAM} at {self._access}: {reason(error)}."
                 self._redial.note_failure("stream", text)
+                session.note_stream_failure(text)
             finally:
                 self._is_behind = False
             await asyncio.sleep(_RETRY_S)

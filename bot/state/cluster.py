@@ -35,13 +35,16 @@ class Cluster:
         self._roster = Roster(site, self.nodes, self.queues)
         self.runs = self._roster.runs
         self.take_ended, self.in_job = self._roster.take_ended, self._roster.in_job
+        self.run_of, self._began = self._roster.run_of, 0.0
         self._block_s, self._silent_node_s = block_s, silent_node_s
 
     def restore(self, nodes: Iterable[Node], runs: Iterable[Run], now: float) -> None:
         """Take up stored state. The time since it was stored is nobody's silence."""
+        self._began = now
         self.nodes |= {node.name: node for node in nodes if node.name not in self.site.ignore_nodes}
         for node in self.nodes.values():
             node.heard_at, node.event_at, node.runs = now, None, set()
+            node.backlog_until = now
             if node.source == "ssh":  # it is attached again if it is still listed
                 node.source = "publisher"
         self._roster.restore(run for run in runs if self.nodes.keys() >= set(run.nodes))
@@ -52,7 +55,7 @@ class Cluster:
 
     def node(self, name: str, now: float) -> Node:
         if name not in self.nodes:
-            self.nodes[name] = Node(name, now)
+            self.nodes[name] = Node(name, now, backlog_until=self._began)
         return self.nodes[name]
 
     def runs_on(self, node: Node) -> list[Run]:
@@ -74,7 +77,7 @@ class Cluster:
             return None
         node = self.node(event.node, now)
         node.heard_at = now
-        node.behind = event.stream is not None and now - event.time > self.patience_s(node)
+        node.behind = event.stream is not None and self._is_backlog(node, event, now)
         if node.is_repeat(event.stream, event.seq):
             return None
         self._pass_time(node, event.time)
@@ -84,6 +87,7 @@ class Cluster:
             self._note_heartbeat(node, event)
         elif isinstance(event, JobsEvent):
             self.queues.note(event)
+            self._roster.conclude(now)  # the next queue of a backlog may have forgotten the job
         else:
             self._note_about_run(node, event)
         return node
@@ -104,6 +108,14 @@ class Cluster:
     def patience_s(self, node: Node) -> float:
         """A longer gap between a node's events was a blind spell."""
         return 3 * node.interval_s + 5 if node.interval_s else max(self._silent_node_s, MINUTE)
+
+    def _is_backlog(self, node: Node, event: Event, now: float) -> bool:
+        """A backlog's last events look fresh, so it lasts until one that was made after it came."""
+        if now - event.time > self.patience_s(node):
+            node.backlog_until = now
+        if isinstance(event, HeartbeatEvent):  # the others are dated from before a slow reading
+            node.note_lag(now - event.time, now)
+        return event.time < node.backlog_until
 
     def _pass_time(self, node: Node, time: float) -> None:
         patience_s = self.patience_s(node)
@@ -200,7 +212,7 @@ class Cluster:
         if isinstance(event, RunEvent):
             self._roster.describe(node, event)
             return
-        if isinstance(event, RunEndedEvent) and not self._roster.knows(event.run):
+        if isinstance(event, RunEndedEvent) and self.run_of(event.run) is None:
             return
         run, part = self._roster.part(node, event.run, event.time)
         if part.outcome is None:

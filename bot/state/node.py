@@ -5,6 +5,8 @@ from typing import Literal
 
 # NVML's clock reasons. Idling and the power cap are normal, and so are not here.
 _THROTTLING = {0x60: "thermal throttling", 0x80: "a power brake", 0x08: "a hardware slowdown"}
+_LATE_S = 2.0
+_KEPT_STREAMS = 4
 
 
 @dataclass(slots=True)
@@ -73,6 +75,8 @@ class Node:
     interval_s: float | None = None  # known only from heartbeats
     source: Literal["publisher", "collector", "ssh"] = "publisher"
     behind: bool = False  # its collector is sending a backlog
+    backlog_until: float = 0.0  # its events from before this may have more behind them
+    lag_s: float = 0.0  # how long its latest heartbeat took to arrive
     sampled_s: float | None = None  # on the watched clock; None once the sample is stale
     gpus: list[GpuState] = field(default_factory=list)
     driver: str = "ok"
@@ -80,6 +84,7 @@ class Node:
     driver_changed_s: float = 0.0
     stream: str | None = None
     seq: int = -1
+    earlier_seqs: dict[str, int] = field(default_factory=dict)  # by stream, oldest first
     runs: set[str] = field(default_factory=set)  # the live ones
 
     def is_current(self, now: float) -> bool:
@@ -88,12 +93,27 @@ class Node:
             120, 3 * (self.interval_s or 0)
         )
 
+    def note_lag(self, lag_s: float, now: float) -> None:
+        """A late heartbeat is from a backlog, unless they all come that late."""
+        if lag_s > _LATE_S and abs(lag_s - self.lag_s) > min(self.interval_s or 1, _LATE_S) / 2:
+            self.backlog_until = now
+        self.lag_s = lag_s
+
+    def last_seq(self, stream: str) -> int:
+        """Of the events that were applied from one life of its collector."""
+        return self.seq if stream == self.stream else self.earlier_seqs.get(stream, -1)
+
     def is_repeat(self, stream: str | None, seq: int | None) -> bool:
         if stream is None or seq is None:
             return False
-        if stream == self.stream and seq <= self.seq:
+        if seq <= self.last_seq(stream):
             return True
-        if stream != self.stream and self.source != "publisher":
-            self.event_at = None  # nobody was looking between a collector's two lives
+        if stream != self.stream:
+            if self.source != "publisher":
+                self.event_at = None  # nobody was looking between a collector's two lives
+            # A bot that was killed reads its last events again, whichever life they are from.
+            self.earlier_seqs.pop(stream, None)
+            self.earlier_seqs |= {self.stream: self.seq} if self.stream else {}
+            self.earlier_seqs = dict(list(self.earlier_seqs.items())[-_KEPT_STREAMS:])
         self.stream, self.seq = stream, seq
         return False

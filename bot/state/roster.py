@@ -46,8 +46,8 @@ class Roster:
         runs = self._by_key.get((user, f"job {job}"), ())
         return [run for run in runs if run.ended_at is None]
 
-    def knows(self, part_id: str) -> bool:
-        return part_id in self._by_part
+    def run_of(self, part_id: str) -> Run | None:
+        return self._by_part.get(part_id)
 
     def part(self, node: Node, part_id: str, time: float) -> tuple[Run, Part]:
         """Its description may be lost or late, so any mention of a part creates it."""
@@ -113,27 +113,38 @@ class Roster:
         """The runs whose ending has become final since the last call."""
         if not self._ended:
             return []
-        concluded = [run for run in self._ended if self._conclude(run, now)]
+        self.conclude(now)
+        concluded = [run for run in self._ended if run.concluded]
         self._ended = [run for run in self._ended if not run.concluded]
         return concluded
 
+    def conclude(self, now: float) -> None:
+        for run in self._ended:
+            run.concluded = run.concluded or self._conclude(run, now)
+
     def prune(self, now: float) -> None:
+        untold = {run.id for run in self._ended}
         for run in list(self.runs.values()):
-            if run.concluded and now - (run.ended_at or 0) > _KEEP_ENDED_S:
+            if run.concluded and now - (run.ended_at or 0) > _KEEP_ENDED_S and run.id not in untold:
                 self._forget(run)
 
     def _conclude(self, run: Run, now: float) -> bool:
         """Where a log does not say how a job ended, its scheduler's next answer may."""
         ended_at, afar = run.ended_at or now, run.parts[0].from_afar
         queue, job = self._queues.find(run.job, run.parts[0].node)
-        if queue and (run.outcome == "unknown" or (afar and run.outcome == "finished")):
-            if job and job.is_over:
-                _take_verdict(run, job)
-            elif afar:
-                run.quiet = True  # it was requeued, or a collector on its node has taken over
-            elif queue.time < ended_at + _WIND_UP_S and now < ended_at + _VERDICT_S:
-                return False
-        run.concluded = True
+        if not (run.outcome == "unknown" or (afar and run.outcome == "finished")):
+            return True
+        # Where the end came in a backlog, so will the answer, even a restarted bot's first.
+        came_at = max(self._nodes[name].backlog_until for name in run.nodes)
+        may_come = now < max(ended_at, came_at) + _VERDICT_S
+        if queue is None:
+            return not (run.job and ended_at < came_at and may_come)
+        if job and job.is_over:
+            _take_verdict(run, job)
+        elif afar:
+            run.quiet = True  # it was requeued, or a collector on its node has taken over
+        elif queue.time < ended_at + _WIND_UP_S and may_come:
+            return False
         return True
 
     def _index(self, run: Run) -> None:

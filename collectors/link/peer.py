@@ -1,11 +1,10 @@
 """What the bot's end of any link to another machine does."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count
 
-from collectors.events import BadEventError, Event, parse_event
 from collectors.link.frames import Call, Hello, Result
 from collectors.requests import Answer, Request
 
@@ -74,17 +73,3 @@ def bots_objection(node: str, *, attached: bool, source: str | None) -> str | No
             f"Take it out of the bot's ssh.hosts, or {_RENAME}."
         )
     return None
-
-
-def own_events(lines: bytes, node: str, complain: Callable[[str], None]) -> Iterator[Event]:
-    """The valid events in which a node speaks for itself."""
-    for line in lines.splitlines():
-        try:
-            event = parse_event(line)
-        except BadEventError as bad:
-            complain(str(bad))
-            continue
-        if event and event.node != node:
-            complain(f"it is about another node, {event.node}")
-        elif event:
-            yield event

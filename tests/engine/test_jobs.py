@@ -1,5 +1,7 @@
 """Rules that need a scheduler."""
 
+from itertools import count
+
 import pytest
 
 from tests.support.timeline import START, Timeline
@@ -147,3 +149,29 @@ def test_nothing_is_judged_while_a_backlog_drains_but_a_failure_in_it_is_reporte
         line.keep(apply(event.model_copy(update={"stream": "a", "seq": seq})))
         line.keep(line.engine.tick(line.now))
     assert line.alerts == ["node_down fired", "failed fired", "node_down resolved"]
+
+
+@pytest.mark.parametrize("lag_s", [0, 5], ids=["prompt", "always-late"])
+@pytest.mark.parametrize(("resumes", "told"), [(True, []), (False, ["stall fired"])])
+def test_the_end_of_a_short_backlog_is_not_judged_before_it_has_all_come(lag_s, resumes, told):
+    line = Timeline({"rules": {"stall": {"after": "5m"}}})
+    waiting, apply, numbers = [], line.engine.apply, count()
+    line.engine.apply = lambda event: waiting.append(event) or []
+
+    def deliver():
+        while waiting:
+            event = waiting.pop(0)
+            stamp = {"stream": "a", "seq": next(numbers), "time": event.time - lag_s}
+            line.keep(apply(event.model_copy(update=stamp)))
+            line.keep(line.engine.tick(line.now))
+
+    run = line.start()
+    line.play(10, deliver)
+    run.hang()
+    line.play(290 / 60, deliver)
+    line.play(10 / 60)  # the link is down for two polls
+    if resumes:
+        run.resume()
+    line.play(10 / 60)
+    line.play(1, deliver)
+    assert line.alerts == told

@@ -26,8 +26,8 @@ from bot.commands.base import Caller
 from bot.commands.router import ANSWERS, SHARE, Commands
 from bot.config import Config
 from bot.engine import Engine
-from bot.http.limits import excess
 from bot.slack.blocks import render
+from bot.state import limits
 from bot.store.opening import open_store
 from bot.terminal.text import as_text
 from collectors.events import BadEventError, Event, parse_event
@@ -163,8 +163,8 @@ JSON = st.recursive(
 @seeded(200)
 @given(JSON.map(json.dumps) | st.text())
 def test_any_line_is_an_event_or_a_plain_refusal(line):
-    assert excess(line) is None
     with suppress(BadEventError):
+        assert limits.trimmed(line.encode()) == line.encode()
         event = parse_event(line)
         assert event is None or parse_event(event.model_dump_json()).type == event.type
 

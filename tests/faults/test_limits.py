@@ -1,4 +1,4 @@
-"""What `POST /v1/events` refuses, and the real use that it must not."""
+"""What the limits refuse, and the real use that they must not."""
 
 import asyncio
 import io
@@ -7,12 +7,24 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.fleet import SimulatedNode
 from bot.app import running
 from bot.config import Config
-from bot.http import limits
-from collectors.events import Gpu, GpuEvent, GpuProcess, Job, JobsEvent, parse_event
+from bot.http import publishing
+from bot.state import admission, limits
+from collectors.events import (
+    BadEventError,
+    Gpu,
+    GpuEvent,
+    GpuProcess,
+    Job,
+    JobsEvent,
+    RunEvent,
+    parse_event,
+)
 from collectors.fitting import fitted
 from collectors.link.backlog import Backlog
+from collectors.link.frames import MOST_BYTES
 from tests.faults.parts import Publisher, post, session_with
 from tests.support.processes import until
 
@@ -58,7 +70,7 @@ async def test_each_limit_is_reached_and_not_passed(bot, make, most, said):
     assert list(bot.cluster.nodes) == ["box"]
 
 
-@pytest.mark.parametrize(("count", "said"), [(100_001, "100,000 items"), (2_000_000, "objects")])
+@pytest.mark.parametrize(("count", "said"), [(120_001, "120,000 items"), (2_000_000, "objects")])
 async def test_a_flood_of_empty_jobs(bot, count, said):
     status, error = await publish(bot, event("jobs", jobs=[{}] * count))
     assert (status, said in error) == (400, True), error
@@ -102,7 +114,7 @@ def test_a_queue_that_cannot_fit_loses_only_waiting_jobs():
 
 
 async def test_publishers_create_only_so_many_nodes(bot, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_NODES", 3)
+    monkeypatch.setattr(admission, "MOST_NODES", 3)
     beats = [event("heartbeat", node=name) for name in "abcd"]
     status, error = await publish(bot, *beats)
     assert (status, error.startswith("line 4: field `node`")) == (409, True)
@@ -113,7 +125,7 @@ async def test_publishers_create_only_so_many_nodes(bot, monkeypatch):
 
 @pytest.mark.parametrize("limit", ["MOST_RUNS", "MOST_RUNS_ON_A_NODE"])
 async def test_publishers_create_only_so_many_runs(bot, monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 2)
+    monkeypatch.setattr(admission, limit, 2)
     assert (await publish(bot, *(event(run=name) for name in "abc")))[0] == 409
     assert (await publish(bot, *(event(run=name) for name in "abab")))[0] == 200
     await until(lambda: len(bot.cluster.runs) == 2)
@@ -123,21 +135,71 @@ async def test_publishers_create_only_so_many_runs(bot, monkeypatch, limit):
 
 
 async def test_runs_that_end_leave_room_on_their_node(bot, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_RUNS_ON_A_NODE", 2)
+    monkeypatch.setattr(admission, "MOST_RUNS_ON_A_NODE", 2)
     lives = (event(kind, run=name) for name in "abcd" for kind in ("run", "run_ended"))
     assert await publish(bot, *lives) == (200, None)
 
 
-def test_the_pace_allows_a_burst_and_then_its_rate():
-    now = 100.0
-    pace = limits.Pace(lambda: now)
-    assert sum(pace.admits() for _ in range(20_000)) == pytest.approx(10_000, abs=1)
-    now += 1
-    assert sum(pace.admits() for _ in range(20_000)) == pytest.approx(1000, abs=1)
+def test_the_pace_allows_a_burst_and_then_its_rate_even_if_the_clock_steps_back():
+    pace = admission.Pace()
+
+    def admitted(now):
+        return sum(not pace.wait_s(now) and not pace.spend() for _ in range(20_000))
+
+    counts = [admitted(now) for now in (5000, 5001, 100, 101)]
+    assert counts == pytest.approx([10_000, 1000, 0, 1000], abs=2)
+
+
+def test_a_whole_backlog_with_the_longest_queue_is_within_the_burst():
+    backlog, pace = Backlog(), admission.Pace()
+    while not backlog.dropped:
+        backlog.add(RunEvent(time=1, node="a", run="a", command="x" * 4000))
+    for size in [*(len(entry.line) for entry in backlog.after(-1)), MOST_BYTES]:
+        pace.spend(size)
+    assert pace.wait_s(0) == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        pytest.param(json.dumps({"a": "]]", "b": [["]", nested(14)]], "c": "[["}), id="brackets"),
+        pytest.param(json.dumps({"a": '"', "b": nested(16), "c": '"'}), id="quoted-nesting"),
+        pytest.param(json.dumps({"name": 'say "it" ' * 500}), id="quotes"),
+        pytest.param(json.dumps({"a": nested(15)}).replace("1", "[]"), id="empty-list"),
+        pytest.param(json.dumps({"pids": [1] * 5000, "a": "\udc80"}), id="half-a-character"),
+        *(json.dumps({"a" * n: "x" * 4097}) for n in (1, 1000, 2041, 2042, 2043)),
+    ],
+    ids=lambda line: len(line),
+)
+def test_no_excess_slips_past_the_quick_look(line):
+    with pytest.raises(BadEventError):
+        limits.check(line.encode())
+
+
+@pytest.mark.parametrize(
+    ("jobs", "more", "said"),
+    [
+        ([{}] * 120_001, {}, "`jobs`: over 120,000 items"),
+        ([{}] * 5000 + [{"logs": [1] * 4097}], {}, "`jobs.5000.logs`: over 4,096 items"),
+        ([{}] * 5000, {"later": [[[1]]] * 4097}, "`later`: over 4,096 items"),
+        ([], {"later": [[1]] * 4097}, "`later`: over 4,096 items"),
+    ],
+)
+def test_in_a_collectors_queue_only_the_list_of_jobs_may_be_long(jobs, more, said):
+    line = json.dumps({"type": "jobs", "jobs": jobs} | more, separators=(",", ":"))
+    with pytest.raises(BadEventError, match=said):
+        limits.trimmed(line.encode())
+
+
+def test_real_events_are_not_parsed_twice(monkeypatch):
+    monkeypatch.delattr(limits, "from_json")
+    sample = SimulatedNode(1, 0).gpus(1).model_dump_json()
+    queue = queue_of(5000, name='an "array" [1,3] \\').model_dump_json()
+    assert [limits.trimmed(line.encode()).decode() for line in (sample, queue)] == [sample, queue]
 
 
 async def test_too_many_requests_are_told_when_to_return(bot, monkeypatch):
-    monkeypatch.setattr(limits, "REQUESTS_PER_S", 0.001)
+    monkeypatch.setattr(admission, "MESSAGES_PER_S", 0.001)
     assert await publish(bot, event()) == (200, None)
     async with session_with(bot) as session:
         response = await session.post("http://bot/v1/events", data=json.dumps(event()))
@@ -146,7 +208,7 @@ async def test_too_many_requests_are_told_when_to_return(bot, monkeypatch):
 
 
 async def test_slow_large_requests_hold_only_so_much_memory(bot, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_BYTES_IN_FLIGHT", 1000)
+    monkeypatch.setattr(publishing, "MOST_BYTES_IN_FLIGHT", 1000)
     finish = asyncio.Event()
 
     async def slowly():

@@ -8,8 +8,9 @@ from typing import get_args
 
 import pytest
 
+from bot.state import admission
 from collectors import requests
-from collectors.events import EpochEvent, Job, JobsEvent, ProgressEvent
+from collectors.events import EpochEvent, Job, JobsEvent, ProgressEvent, RunEvent
 from collectors.link.base import TurnedAwayError
 from collectors.requests import Answer, Glimpse, Peek
 from tests.support.processes import until
@@ -148,6 +149,45 @@ async def test_a_node_speaks_only_for_itself(hub, join, caplog):
     await until(hub.applied_steps)
     assert list(hub.bus.engine.cluster.nodes) == ["gpu2"]
     assert "Skipped an event from gpu2: it is about another node, gpu3" in caplog.text
+
+
+@remote
+async def test_an_event_beyond_a_limit_is_skipped_and_a_long_string_is_cut(hub, join, caplog):
+    link, head = await join(), {"time": time.time(), "node": "gpu2"}
+    await link.publish(RunEvent(**head, run="wide", pids=list(range(4097))))
+    await link.publish(RunEvent(**head, run="large", logs=["x" * 4000] * 300))
+    await link.publish(RunEvent(time=time.time() + 2 * 86400, node="gpu2", run="ahead"))
+    await link.publish(RunEvent(**head, run="long", name="é" * 5000, command="x" * 9000))
+    (event,) = await until(lambda: hub.events)
+    assert (event.run, event.name, event.command) == ("long", "é" * 4096, "x" * 8192)
+    assert "Skipped an event from gpu2: field `pids`: over 4,096 items" in caplog.text
+
+
+@remote
+async def test_collectors_create_only_so_many_nodes_and_runs(hub, join, dial, caplog, monkeypatch):
+    monkeypatch.setattr(admission, "MOST_NODES", 1)
+    monkeypatch.setattr(admission, "MOST_RUNS_ON_A_NODE", 2)
+    link = await join()
+    for run in ["on-gpu2", "second", "third"]:
+        await link.publish(RunEvent(time=time.time(), node="gpu2", run=run))
+    await link.publish(step(1))
+    await until(hub.applied_steps)
+    assert list(hub.bus.engine.cluster.runs) == ["on-gpu2", "second"]
+    assert "Skipped an event from gpu2: a node has at most 2 live runs" in caplog.text
+    with pytest.raises(TurnedAwayError, match="at most 1 nodes"):
+        await dial(node="gpu3").task
+
+
+@remote
+@pytest.mark.heavy
+async def test_a_full_backlog_loses_nothing_to_the_rate_limit(hub, dial):
+    link, head = dial(), {"time": time.time(), "node": "gpu2"}
+    for number in range(1800):  # it has no turn to send any meanwhile
+        await link.publish(RunEvent(**head, run="a", name=str(number), command="x" * 4000))
+    await link.publish(step(1))
+    await until(hub.applied_steps)
+    names = [each.name for each in hub.applied if each.type == "run" and each.seq is not None]
+    assert names == list(map(str, range(1800)))
 
 
 @remote

@@ -219,3 +219,48 @@ def test_a_bad_address_is_refused_without_being_shown(url):
         with pytest.raises(ValidationError, match="nats://a:4222") as refusal:
             Config(**sections)
         assert "s3cret" not in str(refusal.value)
+
+
+@heavy
+async def test_a_streams_own_limit_on_messages_holds_nothing_up(servers, idle_hub, dial, caplog):
+    await servers.start()
+    async with servers.client() as client:
+        subjects = [f"{wire.EVENTS}.*"]
+        await client.jetstream().add_stream(name=wire.STREAM, subjects=subjects, max_msg_size=4096)
+    hub, link = await idle_hub.start(nats_url=servers.url), dial(bot_url=servers.url)
+    for number in range(1000):
+        await link.publish(step(number))
+        if number == 500:
+            name = os.urandom(10**4).hex()
+            await link.publish(RunEvent(time=time.time(), node="gpu2", run="a", name=name))
+    await until(lambda: 999 in hub.applied_steps())
+    assert (hub.applied_steps(), "Dropped an event" in caplog.text) == (list(range(1000)), True)
+
+
+@heavy
+async def test_a_connection_that_the_bot_gave_up_holds_no_name(servers, idle_hub, caplog):
+    users = documented_users("gpu1")
+    await servers.start(settings=users.replace('"gpuward.inbox.>", ', ""))
+    hub = await idle_hub.start(nats_url=servers.url, **login("gpuward"))
+    hello = Hello(node="gpu1", stream="abc", process="p", sent=0).model_dump_json().encode()
+    async with servers.client("gpu1") as gpu1:
+        while "does not allow" not in caplog.text:  # as busy as a large site's pings make it
+            await gpu1.publish("gpuward.hello.gpu1", hello, "gpuward.inbox.gpu1.1")
+            await asyncio.sleep(0)
+    assert hub.bus.collectors == {}
+
+
+@heavy
+async def test_a_node_that_floods_the_stream_holds_up_no_other(servers, idle_hub, dial, caplog):
+    hub = await idle_hub.start(nats_url=(await servers.start()).url)
+    padded = wire.pack([step(1, "loud").model_dump_json().encode() + b" " * 10**6])
+    async with servers.client() as client:
+        await client.request("gpuward.events.blank", wire.pack([b""] * 10**6), 10)
+        for _ in range(200):
+            await client.publish("gpuward.events.loud", padded)
+    await servers.holds(201)
+    await dial(bot_url=servers.url).publish(step(1))
+    await until(hub.applied_steps)
+    assert 40 <= len(hub.applied_steps("loud")) < 100
+    assert "from loud: it sends over 1,000 messages or 4 MiB a second" in caplog.text
+    assert "from blank: its message holds over 16,384 lines" in caplog.text

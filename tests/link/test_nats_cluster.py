@@ -1,6 +1,7 @@
 """Three real NATS servers, with one of them or the bot going down."""
 
 import asyncio
+import random
 import time
 
 import pytest
@@ -16,7 +17,7 @@ from collectors.events import (
     RunError,
     RunEvent,
 )
-from collectors.link.nats import wire
+from collectors.link.nats import session, wire
 from collectors.requests import Answer, Peek
 from tests.support.processes import until
 
@@ -100,10 +101,16 @@ async def test_catching_up_reports_a_failure_and_no_stall_that_is_over(servers, 
         await link.flush()
 
     await hub.start({"rules": {"stall": {"after": "5m"}}})
-    await until(lambda: ("stall", "still-hangs") in fired(hub), what=lambda: fired(hub))
-    await until(
-        lambda: sum(e.seq is not None for e in hub.applied) == sum(map(len, events.values()))
-    )
+
+    def has_applied_all():
+        return sum(e.seq is not None for e in hub.applied) == sum(map(len, events.values()))
+
+    await until(has_applied_all)
+    assert fired(hub) == [("failed", "fails")]
+    for node, link in links.items():  # the next poll
+        events[node].append(HeartbeatEvent(time=time.time(), node=node, interval_s=10))
+        await link.publish(events[node][-1])
+    await until(has_applied_all)
     assert fired(hub) == [("failed", "fails"), ("stall", "still-hangs")]
     for node, sent in events.items():
         numbers = [each.seq for each in hub.applied if each.node == node and each.seq is not None]
@@ -132,3 +139,20 @@ async def test_a_node_queued_behind_others_is_not_down_and_a_dead_one_is(servers
     assert fired(hub) == [("node_down", "dead")]
     hub.may_publish.set()
     await until(lambda: hub.applied_steps("queued"))
+
+
+async def test_both_ends_leave_a_server_that_is_cut_off_from_the_others(
+    servers, idle_hub, dial, monkeypatch
+):
+    idle_hub.url = idle_hub.nats_url = (await servers.start(3)).url
+    await idle_hub.start()
+    await idle_hub.stop()
+    await servers.cut_off("n0")
+    monkeypatch.setattr(random, "sample", lambda servers, _: list(servers))  # n0 comes first
+    monkeypatch.setattr(session, "STRANDED_S", 2)
+    link = dial()
+    await link.publish(ProgressEvent(time=time.time(), node="gpu2", run="a", step=1))
+    hub = await idle_hub.start()
+    await until(hub.applied_steps, 60)
+    await until(lambda: "gpu2" in hub.bus.collectors)
+    assert hub.applied_steps() == [1]

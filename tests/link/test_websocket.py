@@ -8,6 +8,7 @@ from typing import Literal
 
 import pytest
 
+from bot.state import admission
 from collectors.events import Job, JobsEvent, ProgressEvent, RunEndedEvent, RunEvent
 from collectors.link.base import TurnedAwayError
 from collectors.requests import Answer, BaseRequest, Glimpse, Peek
@@ -185,3 +186,16 @@ async def test_a_token_that_stops_working_is_mentioned_and_tried_again(hub, dial
     assert not link.task.done()
     with pytest.raises(ConfigError, match=r"refused collector\.token"):
         await dial(token="admin").task
+
+
+async def test_a_collector_that_sends_too_fast_is_read_more_slowly(hub, dial, monkeypatch):
+    monkeypatch.setattr(admission, "MESSAGES_PER_S", 50)
+    monkeypatch.setattr(admission, "BURST_S", 0.1)
+    link = dial()
+    await connected(hub)
+    began = time.monotonic()
+    for step in range(30):
+        await link.publish(ProgressEvent(**about(), step=step))
+        await asyncio.sleep(0.001)
+    await until(lambda: 29 in steps(hub))
+    assert (steps(hub), time.monotonic() - began > 0.4) == (list(range(30)), True)

@@ -63,6 +63,16 @@ class Servers:
         self.processes[name].kill()
         self.processes.pop(name).wait()
 
+    async def cut_off(self, name):
+        """It still takes clients, but it and the other servers no longer reach each other."""
+        self.kill(name)
+        path = self._folder / f"{name}.conf"
+        settings = path.read_text()
+        for _, peers, _ in self._ports.values():
+            settings = settings.replace(f':{peers}"', f':{self._port()}"')
+        path.write_text(settings)
+        await self.revive(name)
+
     async def stream(self):
         """What a live server says of the stream, once there is one."""
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from nats import errors
 from nats.aio.msg import Msg
-from nats.js.errors import NoStreamResponseError
+from nats.js.errors import APIError, NoStreamResponseError
 
 from collectors.clock import Clock
 from collectors.config import CollectorSettings
@@ -29,6 +29,7 @@ from collectors.link.remote import BATCH_BYTES, FLUSH_POLL_S, RemoteLink
 _HELLO_S = 5.0  # the bot may first wait for an earlier holder of the name
 _RETRY_S = 0.5
 _HEADER_BYTES = 512
+_OVER_STREAMS_LIMIT = 10054  # JetStream's code for "message size exceeds maximum allowed"
 
 
 class NatsLink(RemoteLink):
@@ -39,6 +40,8 @@ class NatsLink(RemoteLink):
         super().__init__(settings, now, min(ping_s, settings.interval))
         self._access = access
         self._is_online = False
+        self._server: str | None = None  # the latest
+        self._room_bytes = 0  # in one message
         self._bot_life: str | None = None  # of the latest bot to answer
         self._to_recall: set[str] = set()  # runs whose descriptions the bot may have forgotten
 
@@ -52,8 +55,9 @@ class NatsLink(RemoteLink):
     async def _connect(self, answer: Ask) -> None:
         name, inbox = f"gpuward-collector {self._node}", wire.subject(wire.INBOX, self._node)
         try:
-            async with connected(self._access, name, inbox) as session:
-                self._is_online = True
+            async with connected(self._access, name, inbox, avoiding=self._server) as session:
+                self._is_online, self._server = True, session.server
+                self._room_bytes = session.client.max_payload - _HEADER_BYTES
                 await session.run(partial(self._listen, session, answer))
                 await session.run(partial(self._send_events, session), partial(self._ping, session))
         except NatsError as error:
@@ -111,12 +115,13 @@ class NatsLink(RemoteLink):
                 has_worked = False
                 await self._recover(session, error)
             else:
+                session.note_stream_works()
                 if not has_worked:
                     self._note_connected(session.server)
                 has_worked = True
 
     async def _send_oldest(self, session: Session) -> None:
-        room = session.client.max_payload - _HEADER_BYTES
+        room = self._room_bytes
         entries = self._backlog.oldest(min(BATCH_BYTES, room // 2))
         recalled = set(self._to_recall)
         # A bot that was killed has forgotten what it learnt last, and this end may be old news
@@ -130,7 +135,7 @@ class NatsLink(RemoteLink):
         for lines in (reminders, [each.line for each in entries]):
             data = wire.pack(map(self._corrected, lines))
             if len(data) > room:
-                self._redial.say_once("size", _too_large(len(data), session.client.max_payload))
+                self._redial.say_once("size", _too_large(len(data)))
             elif lines:
                 await self._store(session, data)
         self._to_recall -= recalled
@@ -143,7 +148,12 @@ class NatsLink(RemoteLink):
         if self._bot_life is None:
             headers[wire.UNCHECKED_CLOCK] = repr(self._now())
         subject = wire.subject(wire.EVENTS, self._node)
-        await session.jetstream.publish(subject, data, wire.STORE_S, headers=headers)
+        try:
+            await session.jetstream.publish(subject, data, wire.STORE_S, headers=headers)
+        except APIError as error:
+            if error.err_code == _OVER_STREAMS_LIMIT:  # or it would be sent again for ever
+                self._room_bytes = len(data) - 1
+            raise
 
     async def _recover(self, session: Session, error: Exception) -> None:
         heed_cancellation()
@@ -156,12 +166,13 @@ class NatsLink(RemoteLink):
                     return
         text = f"The stream {wire.STREAM} at {self._access} takes no events: {why}."
         self._redial.note_failure("stream", text)
+        session.note_stream_failure(text)
         heed_cancellation()
         await asyncio.sleep(_RETRY_S)
 
 
-def _too_large(size: int, most: int) -> str:
+def _too_large(size: int) -> str:
     return (
-        f"Dropped an event of {size // 1024:,} KiB when compressed, as NATS takes "
-        f"{most // 1024:,} KiB. Raise max_payload on its servers."
+        f"Dropped an event of {size // 1024:,} KiB when compressed, which is more than NATS takes. "
+        "Raise max_payload on its servers, and the stream's max_msg_size if it has one."
     )
