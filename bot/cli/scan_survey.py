@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
+from bot.rules.clash import Claim
 from bot.state.node import GpuState, Node, Occupant
 from bot.state.occupancy import fold_sample
 from bot.state.site import Site
@@ -114,7 +115,8 @@ class Survey:
                     together[seat.place].append((seat.run, seat.occupant))
             for place, there in together.items():
                 there.sort(key=lambda each: each[0].started or 0)
-                if any(self._clash(one, other) for (one, _), (other, _) in combinations(there, 2)):
+                pairs = combinations((self._claim(run) for run, _ in there), 2)
+                if any(one.conflicts_with(other, self._site) for one, other in pairs):
                     runs = [
                         Sharer(run.user, self._job_id(run), seat.pids, seat.mem_mib, run.command)
                         for run, seat in there
@@ -122,11 +124,9 @@ class Survey:
                     found[place] = SharedGpu(self._scan.host, *place, runs)
         return sorted(found.values(), key=lambda each: (each.gpu, each.slice or 0))
 
-    def _clash(self, one: RunEvent, other: RunEvent) -> bool:
-        if one.job and other.job:
-            may_share = all((job := self._job(run)) and job.shares_gpus for run in (one, other))
-            return self._job_id(one) != self._job_id(other) and not may_share
-        return one.user != other.user or self._site.is_shared(one.user)
+    def _claim(self, run: RunEvent) -> Claim:
+        job = self._job(run)
+        return Claim(run.user, self._job_id(run), job is not None and job.shares_gpus)
 
     def _usage_of(self, user: str | None) -> Usage:
         samples = [[s for s in seats if s.occupant.user == user] for seats in self._seats]

@@ -6,7 +6,7 @@ one, is one alert.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from bot.cards import shorten
 from bot.rules.base import UNKNOWN, Finding, Moment, RunRule, Verdict
@@ -14,11 +14,27 @@ from bot.state import phrases
 from bot.state.cluster import Cluster
 from bot.state.node import GpuState, Node, Occupant
 from bot.state.run import Run
+from bot.state.site import Site
 from collectors.settings import Duration
 from collectors.units import format_duration, format_mib
 
 _MOST_COMMAND_CHARACTERS = 200
 _OVER = Finding(Verdict.CLEAR, "The GPU is no longer shared.")
+
+
+class Claim(NamedTuple):
+    """What a run's right to a GPU rests on."""
+
+    user: str | None
+    job: str | None
+    job_shares_gpus: bool
+
+    def conflicts_with(self, other: "Claim", site: Site) -> bool:
+        if self.job and other.job:
+            return self.job != other.job and not (self.job_shares_gpus and other.job_shares_gpus)
+        if self.user is None or other.user is None:
+            return False
+        return self.user != other.user or site.is_shared(self.user)
 
 
 @dataclass(frozen=True)
@@ -92,12 +108,12 @@ def _overlaps(run: Run, node: Node, gpu: GpuState, cluster: Cluster) -> Iterator
 def _conflict(one: Run, other: Run, cluster: Cluster) -> bool:
     if one.outsider and other.outsider:
         return False
-    if one.job and other.job:
-        jobs = cluster.job_of(one), cluster.job_of(other)
-        return one.job != other.job and not all(job and job.shares_gpus for job in jobs)
-    if one.user is None or other.user is None:
-        return False
-    return one.user != other.user or cluster.site.is_shared(one.user)
+    return _claim(one, cluster).conflicts_with(_claim(other, cluster), cluster.site)
+
+
+def _claim(run: Run, cluster: Cluster) -> Claim:
+    job = cluster.job_of(run)
+    return Claim(run.user, run.job, job is not None and job.shares_gpus)
 
 
 def _clash(overlaps: list[_Overlap], *, announce: bool) -> Finding:
