@@ -61,7 +61,7 @@ class Engine:
         self._node_rules = {n: r for n, r in rules if isinstance(r, NodeRule) and r.enabled}
         self._share_rules = {n: r for n, r in rules if isinstance(r, ShareRule) and r.enabled}
         self._changed: dict[str, Node] = {}
-        self._broken_rules: set[str] = set()
+        self._reported: set[str] = set()
         self._sweep_at = self._prune_at = self._wishes_at = now
 
     def apply(self, event: Event) -> list[Change]:
@@ -78,24 +78,27 @@ class Engine:
         changes: list[Change] = []
         if now >= self._prune_at:
             self._prune_at = now + MINUTE
-            changes += self._prune()
+            changes += self._contained("Tidying up", self._prune())
         # Runs' clocks move only with their nodes' events. Silence is the nodes' own business.
         changed, self._changed, silent = self._changed, {}, {}
         if now >= self._sweep_at:
             self._sweep_at, since = now + 1, now - self.config.rules.node_down.after
             silent = {n.name: n for n in self.cluster.nodes.values() if n.heard_at <= since}
         for node in (changed | silent).values():
-            changes += self._judge_node(node)
+            changes += self._contained("Judging a node", self._judge_node(node))
         for node in changed.values():
-            changes += self._judge_shares(node)
+            changes += self._contained("Judging a share", self._judge_shares(node))
         runs = {run.id: run for node in changed.values() for run in self.cluster.runs_on(node)}
         for run in runs.values():
-            changes += self._judge_run(run)
+            changes += self._contained("Judging a run", self._judge_run(run))
         if now >= self._wishes_at:
             self._wishes_at = now + _WISHES_EVERY_S
-            changes += grant_wishes(self.board, self.cluster, now)
+            wishes = grant_wishes(self.board, self.cluster, now)
+            changes += self._contained("Looking for free GPUs", wishes)
         changes += self._close_ended_runs()
-        return [*changes, *self.cancels.tick(now), *self.herald.tick(now)]
+        changes += self._contained("Carrying on a cancel", self.cancels.tick(now))
+        changes += self._contained("Following up an alert", self.herald.tick(now))
+        return changes
 
     def overlook(self, seconds: float) -> None:
         """The bot itself was not listening for this long, which is no node's silence."""
@@ -104,6 +107,19 @@ class Engine:
 
     def close(self, alert: Alert, how: str, *, urgent: bool = False) -> Iterator[Change]:
         return self.herald.tell(self.alerts.close(alert, how, self.now, urgent=urgent), self.now)
+
+    def _contained(self, work: str, changes: Iterator[Change]) -> Iterator[Change]:
+        """What raises once would raise again after a restart, so it must not stop the bot."""
+        try:
+            yield from changes
+        except Exception:
+            self._report(work)
+
+    def _report(self, work: str, subject_key: str = "") -> None:
+        if work not in self._reported:
+            self._reported.add(work)
+            where = subject_key and f" on {subject_key}"
+            log.exception("%s failed%s. The rest carries on.", work, where)
 
     def _judge_node(self, node: Node) -> Iterator[Change]:
         key = node_key(node.name)
@@ -156,12 +172,11 @@ class Engine:
         firing = alert is not None and alert.state == "firing"
         try:
             finding = judge(judged, Moment(self.cluster, self.now, firing))
+            matters = finding.final or finding.verdict is Verdict.BREACHED or alert
         except Exception:
-            finding = UNKNOWN
-            if name not in self._broken_rules:
-                self._broken_rules.add(name)
-                log.exception("The %s rule failed on %s. The other rules carry on.", name, key)
-        return finding if alert or finding.final or finding.verdict is Verdict.BREACHED else None
+            self._report(f"The {name} rule", key)
+            return UNKNOWN if alert else None
+        return finding if matters else None
 
     def _note(
         self,
@@ -172,25 +187,29 @@ class Engine:
         run: Run | None,
         watched_s: float,
     ) -> Iterator[Change]:
-        for change in self.alerts.note(name, rule, subject, finding, run, watched_s, self.now):
-            yield from self.herald.tell(change, self.now)
+        try:
+            for change in self.alerts.note(name, rule, subject, finding, run, watched_s, self.now):
+                yield from self.herald.tell(change, self.now)
+        except Exception:
+            self._report(f"The {name} rule", subject.key)
 
     def _close_ended_runs(self) -> Iterator[Change]:
         for run in self.cluster.take_ended(self.now):
-            if self.cancels.has_stopped(run):
-                run.outcome = "cancelled"
-            key, failed = run_key(run.id), run.outcome == "failed"
-            yield from self._judge_run(run)
-            told = self.alerts.firing_on(key)
-            for name, rule in self._run_rules.items():
-                alert = self.alerts.get(name, key)
-                if alert and not (rule.judges_endings and name in told and failed):
-                    yield from self.close(
-                        alert, ending(run), urgent=failed and "failed" not in told
-                    )
-            if not {"stall", "failed"} & set(told) and self._ending_is_news(run):
-                yield from ending_notice(run)
+            yield from self._contained("Closing a run", self._close_run(run))
             yield run
+
+    def _close_run(self, run: Run) -> Iterator[Change]:
+        if self.cancels.has_stopped(run):
+            run.outcome = "cancelled"
+        key, failed = run_key(run.id), run.outcome == "failed"
+        yield from self._judge_run(run)
+        told = self.alerts.firing_on(key)
+        for name, rule in self._run_rules.items():
+            alert = self.alerts.get(name, key)
+            if alert and not (rule.judges_endings and name in told and failed):
+                yield from self.close(alert, ending(run), urgent=failed and "failed" not in told)
+        if not {"stall", "failed"} & set(told) and self._ending_is_news(run):
+            yield from ending_notice(run)
 
     def _ending_is_news(self, run: Run) -> bool:
         settings = self.config.alerts

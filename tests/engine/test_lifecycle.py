@@ -5,7 +5,6 @@ import pytest
 
 from bot.config import Config
 from bot.engine import Engine
-from bot.rules.stall import Stall
 from bot.store.database import StateError, open_database
 from bot.store.records import Store
 
@@ -116,13 +115,37 @@ def test_parts_on_two_nodes_are_one_run_that_ends_with_its_last_part(line):
     assert run.outcome == "finished"
 
 
-def test_a_rule_that_raises_is_logged_once_and_the_rest_carry_on(line, monkeypatch, caplog):
-    monkeypatch.setattr(Stall, "judge", lambda *_: 1 / 0)
+def raises(*_):
+    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize(
+    ("broken", "instead", "said"),
+    [
+        ("bot.rules.stall.Stall.judge", raises, "The stall rule"),
+        ("bot.rules.stall.Stall.judge", lambda *_: None, "The stall rule"),
+        ("bot.state.phrases.summary", raises, "The stall rule"),
+        ("bot.cancel.policy.Policies.note", raises, "Judging a run"),
+        ("bot.alerts.herald.Herald._revisit", raises, "Following up an alert"),
+        ("bot.engine.ending_notice", raises, "Closing a run"),
+    ],
+)
+def test_what_raises_is_logged_once_and_the_rest_carries_on(
+    line, monkeypatch, caplog, broken, instead, said
+):
+    monkeypatch.setattr(broken, instead)
     line.start()
+    stuck, done = line.start("stuck", node="gpu2"), line.start("done", node="gpu3")
+    line.season(stuck)
+    stuck.hang()
+    line.end(done, "finished")
+    line.play(5)
     line.start("guest", "bo")
     line.play(2)
-    assert line.alerts == ["clash fired"]
-    assert caplog.text.count("The stall rule failed") == 1
+    assert line.alerts[-1] == "clash fired"
+    (logged,) = caplog.messages
+    assert logged.startswith(f"{said} failed")
+    caplog.clear()
 
 
 def test_a_newer_database_is_refused_untouched(tmp_path):
