@@ -18,6 +18,7 @@ _CONNECT_S = 5.0
 _FIRST_RETRY_S = 0.25
 _STEADY_S = 2.0
 _LONGEST_RETRY_S = 15.0
+_DROPS_TO_REPORT = 5
 
 
 async def check_tokens(settings: SlackSettings, api: SlackApi) -> None:
@@ -46,7 +47,7 @@ async def stay_connected(
 ) -> None:
     """Every attempt asks for a new address: each works once, and not for long."""
     socket: Socket | None = None
-    delay_s, complaint = 0.0, None
+    delay_s, drops, complaint = 0.0, 0, None
     try:
         while True:
             # The old socket stays open meanwhile, so that a refresh loses no command.
@@ -70,7 +71,12 @@ async def stay_connected(
                 note_connected(False)
                 # One that Slack drops at once, as with Socket Mode turned off, is a failure.
                 if time.monotonic() - opened_at >= _STEADY_S:
-                    delay_s = 0.0
+                    delay_s, drops = 0.0, 0
+                elif (drops := drops + 1) == _DROPS_TO_REPORT:
+                    log.warning(
+                        "Slack drops each socket at once, so commands will not work. "
+                        "Check that the app's Socket Mode is on, and any proxy."
+                    )
             await asyncio.sleep(max(delay_s, asked_s))
             delay_s = min(_LONGEST_RETRY_S, max(_FIRST_RETRY_S, 2 * delay_s))
     finally:

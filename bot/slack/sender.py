@@ -63,6 +63,7 @@ class SlackSender:
         self._directory, self._messages, self._shadow = directory, messages, shadow
         self._posted_at: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_BURST))
         self._lookups_failed_at: float | None = None
+        self._refusals: dict[str, str] = {}  # by person, why their direct messages last failed
 
     async def deliver(self, message: Message, thread: Posted | None) -> Posted:
         channel = self._channel(message.notice.audience)
@@ -73,9 +74,11 @@ class SlackSender:
                 try:
                     return await self._deliver(message, await self._direct_channel(person), thread)
                 except RefusedError as refusal:
-                    if self._shadow:
+                    if self._shadow or refusal.code in BAD_TOKEN:
                         raise
-                    log.warning("No direct message could go to %s: %s", person, refusal)
+                    if self._refusals.get(person) != refusal.code:
+                        self._refusals[person] = refusal.code
+                        log.warning("No direct message could go to %s: %s", person, refusal)
             return await self._deliver(message, channel, thread)
         except RateLimitedError as limit:
             holds = neighbours if isinstance(limit, _PostingPausedError) else ()

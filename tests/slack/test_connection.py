@@ -58,6 +58,17 @@ async def test_a_lost_socket_is_replaced(start, slack, how):
         await answered(slack)
 
 
+async def test_sockets_that_are_dropped_at_once_are_reported_once(
+    start, slack, complaints, monkeypatch
+):
+    monkeypatch.setattr("bot.slack.connection._LONGEST_RETRY_S", 0.02)
+    async with start(commands=True):
+        for _ in range(6):
+            await slack.refresh_socket()  # the SDK treats `link_disabled` as it does this
+    (complaint,) = complaints()
+    assert "Socket Mode is on" in complaint
+
+
 async def test_refused_handshakes_end_in_a_fresh_address(start, slack, answers, complaints):
     async with start(commands=True):
         slack.refuse_sockets = True

@@ -3,6 +3,7 @@ import time
 import pytest
 from aiohttp import web
 
+from bot.cards import Card, Notice
 from collectors.events import ProgressEvent
 from tests.standins.slack.block_rules import RefusalError
 from tests.standins.slack.records import Channel
@@ -217,6 +218,29 @@ async def test_other_refusals_are_reported_and_lose_nothing(
         await bot.settle()
     assert titles() == ["a", "b"]
     assert error in complaints()[0]
+
+
+PRIVATE = Notice("a", Card("private"), "direct", to="ana")
+
+
+async def test_a_refused_token_sends_no_direct_message_to_the_channel(start, slack, complaints):
+    async with start() as bot:
+        slack.fail_next["chat.postMessage"] = "token_revoked"
+        bot.bot.bus.carry_out([PRIVATE])
+        assert (await slack.wait_for("private")).visibility == "dm"
+    (complaint,) = complaints()
+    assert "slack.bot_token" in complaint
+
+
+async def test_a_direct_message_with_nowhere_to_go_is_reported_once(
+    start, slack, answers, complaints
+):
+    slack.channels["C1"].archived = True
+    async with start(users={"ana": "U9"}) as bot:
+        bot.bot.bus.carry_out([PRIVATE])
+        await until(lambda: answers("chat.postMessage").count("is_archived") > 2)
+    direct, channel = complaints()
+    assert ("U9" in direct, "Unarchive" in channel) == (True, True)
 
 
 async def test_an_edit_waits_for_its_channel_to_be_unarchived(start, slack, titles, answers):
