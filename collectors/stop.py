@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -63,15 +64,76 @@ class Plan(Record):
         return self.model_copy(update=folders)
 
 
-class Stopper:
+class Plans:
+    """On disk or, while that refuses, in memory: a full disk is just when people cancel.
+
+    A restart then forgets the plan, and without one nothing is signalled.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._unwritten: dict[str, Plan] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._unwritten or self._is_on_disk(key)
+
+    def get(self, key: str) -> Plan:
+        if plan := self._unwritten.get(key):
+            self.put(key, plan)  # there may be room by now
+            return plan
+        try:
+            return Plan.model_validate_json(self._file(key).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            raise RefusedError("its node has no record of this cancel") from None
+
+    def put(self, key: str, plan: Plan, *, revoking: bool = False) -> None:
+        """If `revoking`, no restart may find the earlier plan. Raises `OSError` if one could."""
+        try:
+            self._write(key, plan)
+        except OSError as error:
+            if revoking and self._is_on_disk(key):
+                self._file(key).unlink()
+            if key not in self._unwritten:
+                log.warning(
+                    "Cannot record a cancel in %s (%s). It goes on, unless gpuward is restarted.",
+                    *(self._folder, error.strerror),
+                )
+            self._unwritten[key] = plan
+        else:
+            self._unwritten.pop(key, None)
+
+    def forget_before(self, moment: float) -> None:
+        self._unwritten = {key: plan for key, plan in self._unwritten.items() if plan.at >= moment}
+        with suppress(OSError):
+            for file in self._folder.iterdir():
+                if file.lstat().st_mtime < moment:
+                    file.unlink()
+
+    def _file(self, key: str) -> Path:
+        return self._folder / f"{key}.json"
+
+    def _is_on_disk(self, key: str) -> bool:
+        return os.access(self._file(key), os.F_OK)
+
+    def _write(self, key: str, plan: Plan) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self._file(key).with_suffix(".new")
+        with draft.open("w") as file:
+            file.write(plan.model_dump_json())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._file(key))
+
+
+class Stopper:
+    def __init__(self, folder: Path) -> None:
+        self._plans = Plans(folder)
         self._readers: dict[str, tuple[Lane, CheckpointScanner]] = {}
 
     async def prepare(
         self, key: str, run: Subject | None, view: View, *, for_sigterm: bool
     ) -> None:
-        if self._file(key).exists():
+        if key in self._plans:
             return
         if run is None:
             raise RefusedError("it has already ended")
@@ -85,34 +147,34 @@ class Stopper:
             for each in existing
             if each.complete or each.settling or each.abandoned
         }
+        self._plans.put(key, plan.model_copy(update={"already_there": old}))
         self._forget_old_plans()
-        self._store(key, plan.model_copy(update={"already_there": old}))
 
     async def signal(self, key: str, delay_s: float = 0) -> None:
         moment = time.monotonic() + delay_s
-        plan = self._load(key)
+        plan = self._plans.get(key)
         if plan.signalled:
             return
         # Recorded first: a second SIGTERM would start a second save, or kill the first.
-        self._store(key, plan.model_copy(update={"signalled": True}))
+        self._plans.put(key, plan.model_copy(update={"signalled": True}), revoking=True)
         if delay_s:
             await asyncio.sleep(moment - time.monotonic())
         send_signal(plan.ranks, signal.SIGTERM)
         log.info("Sent SIGTERM to %s.", ", ".join(str(rank.pid) for rank in plan.ranks))
 
     async def end(self, key: str) -> None:
-        plan = self._load(key)
+        plan = self._plans.get(key)
         living = await in_thread(lambda: _family(plan.family, plan.owner))
         if set(living) - set(plan.family):
-            self._store(key, plan.model_copy(update={"family": living}))
+            self._plans.put(key, plan.model_copy(update={"family": living}))
         # SIGTERM could start a save that is then cut short. The launcher goes first, or it would
         # restart its ranks.
         send_signal(living, signal.SIGKILL)
 
     async def status(self, key: str, view: View, on_gpus: Collection[int] | None) -> StopStatus:
-        plan = self._load(key)
+        plan = self._plans.get(key)
         if (wider := plan.seeing(view)) != plan:
-            self._store(key, plan := wider)
+            self._plans.put(key, plan := wider)
         # Counted before the files are read, so that ranks seen gone have nothing more to write.
         ranks_alive = sum(live_stat(each) is not None for each in plan.ranks)
         processes_alive = sum(live_stat(each) is not None for each in plan.family)
@@ -144,29 +206,9 @@ class Stopper:
             lambda: scanner.scan(map(Path, plan.output_dirs), without=map(Path, plan.foreign_dirs))
         )
 
-    def _file(self, key: str) -> Path:
-        return self._folder / f"{key}.json"
-
-    def _load(self, key: str) -> Plan:
-        try:
-            return Plan.model_validate_json(self._file(key).read_bytes())
-        except (FileNotFoundError, ValueError):
-            raise RefusedError("its node has no record of this cancel") from None
-
-    def _store(self, key: str, plan: Plan) -> None:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = self._file(key).with_suffix(".new")
-        with draft.open("w") as file:
-            file.write(plan.model_dump_json())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._file(key))
-
     def _forget_old_plans(self) -> None:
-        for file in self._folder.glob("*.json"):
-            if time.time() - file.stat().st_mtime > _KEEP_PLANS_S:
-                file.unlink()
-                self._readers.pop(file.stem, None)
+        self._plans.forget_before(time.time() - _KEEP_PLANS_S)
+        self._readers = {key: each for key, each in self._readers.items() if key in self._plans}
 
 
 def _freeze(plan: Plan, run: LocalRun, *, for_sigterm: bool) -> Plan:
