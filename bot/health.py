@@ -96,7 +96,7 @@ class Health:
         return f"The engine has stood still for {format_duration(still_s)}."
 
     def _state(self) -> str | None:
-        failed = self._bus.store_failed or not self._messages.are_on_disk
+        failed = self._bus.store_failed or self._bus.store.is_in_trouble
         return "The state folder cannot be written." if failed else None
 
     def _collector(self) -> str | None:

@@ -68,7 +68,11 @@ class Outbox:
 
     async def flush(self) -> None:
         """Try once each message that is due, oldest first."""
-        unsent = self._messages.unsent()
+        try:
+            unsent = self._messages.unsent()
+        except Exception:  # the bus reports a failing store
+            asyncio.get_running_loop().call_later(_FIRST_RETRY_S, self._wake.set)
+            return
         self._retries = {key: self._retries[key] for key in unsent if key in self._retries}
         held: set[Audience] = set()
         for key in unsent:

@@ -1,6 +1,7 @@
 """Opening the state folder."""
 
 import fcntl
+import logging
 import os
 import secrets
 import sqlite3
@@ -9,7 +10,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from bot.store.connection import Database, is_out_of_reach
+from bot.store.reserve import NO_ROOM, write_error
 from bot.store.schema import latest_version, upgrade_from
+
+log = logging.getLogger(__name__)
 
 _COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
               WHERE t.type = 'table'"""
@@ -23,16 +27,31 @@ class StateError(Exception):
 def open_database(state_dir: Path) -> Iterator[Database]:
     """The database, brought up to date, with the folder locked against a second bot."""
     path = state_dir / "gpuward.db"
+    with _locked(state_dir):
+        _create(path)
+        with closing(Database(path)) as database:
+            with setting_aside_if_damaged(database):
+                _check(database)
+                _upgrade(database)
+            yield database
+
+
+def _unwritable(path: Path, reason: str | None) -> StateError:
+    return StateError(
+        f"Cannot write to {path}: {reason}. "
+        "Mend that, or set server.state_dir to a folder of yours."
+    )
+
+
+@contextmanager
+def _locked(state_dir: Path) -> Iterator[None]:
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (state_dir / "bot.lock").open("a")
-        path.touch(mode=0o600)
-        path.open("rb").close()
+    except FileExistsError:
+        raise _unwritable(state_dir, "it is not a folder") from None
     except OSError as error:
-        raise StateError(
-            f"Cannot write to {state_dir}: {error.strerror}. "
-            "Set server.state_dir to a folder of yours."
-        ) from None
+        raise _unwritable(Path(error.filename), error.strerror) from None
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -41,11 +60,21 @@ def open_database(state_dir: Path) -> Iterator[Database]:
                 f"Another gpuward is using {state_dir}. "
                 "Stop it, or set a different server.state_dir."
             ) from None
-        with closing(Database(path)) as database:
-            with setting_aside_if_damaged(database):
-                _check(database)
-                _upgrade(database)
-            yield database
+        except OSError as error:  # as on Lustre mounted without `flock`
+            raise _unwritable(state_dir, f"it cannot be locked ({error.strerror})") from None
+        yield
+
+
+def _create(path: Path) -> None:
+    """A full disk is carried on with. One that will never take a write is refused."""
+    if (refusal := write_error(path.parent)) and refusal.errno not in NO_ROOM:
+        raise _unwritable(path.parent, refusal.strerror)
+    try:
+        if path.exists() and not path.stat().st_size:
+            log.warning("%s is empty, so the bot starts afresh.", path)
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+    except OSError as error:
+        raise _unwritable(path, error.strerror) from None
 
 
 @contextmanager

@@ -59,10 +59,6 @@ class Messages:
     def __init__(self, connection: Database) -> None:
         self._db = connection
 
-    @property
-    def are_on_disk(self) -> bool:
-        return self._db.is_on_disk
-
     def check(self) -> None:
         """Raises `ValueError` if any cannot be read."""
         for (notice,) in self._db.execute("SELECT notice FROM messages"):
@@ -111,8 +107,13 @@ class Messages:
             self._db.execute(query, (message.revision, message.notice.key))
 
     def forget_before(self, time: float) -> None:
-        """Part of the caller's transaction."""
-        self._db.execute("DELETE FROM messages WHERE changed_at < ?", (time,))
+        """Part of the caller's transaction. An open alert's message has yet to be edited."""
+        self._db.execute(
+            """DELETE FROM messages WHERE changed_at < ? AND key NOT IN (
+                   SELECT ifnull(json_extract(state, '$.message'), '') FROM alerts
+                   WHERE closed_at IS NULL)""",
+            (time,),
+        )
 
     def channel_id(self, name: str) -> str | None:
         row = self._db.execute("SELECT id FROM channels WHERE name = ?", (name,)).fetchone()

@@ -16,4 +16,5 @@ def open_store(state_dir: Path) -> Iterator[Store]:
             trial = Store(database)
             trial.load()
             trial.messages.check()
+        database.keep_a_reserve()
         yield Store(database)

@@ -41,13 +41,22 @@ class Store:
         self._db = connection
         self.messages = Messages(connection)
 
+    @property
+    def is_in_trouble(self) -> bool:
+        return self._db.is_in_trouble
+
     def load(self) -> Memory:
+        """Raises `ValueError` if a row makes no sense."""
         newest = "(SELECT max(closed_at) FROM alerts)"
         lately = f"closed_at IS NULL OR closed_at > {newest} - {SAME_THREAD_S}"
+        runs = self._read(Run, "SELECT state FROM runs")
+        alerts = self._read(Alert, f"SELECT state FROM alerts WHERE {lately}")
+        if not all(run.parts for run in runs) or not all(each.subject.nodes for each in alerts):
+            raise ValueError("a run or an alert is on no node")
         return Memory(
             nodes=self._read(Node, "SELECT state FROM nodes"),
-            runs=self._read(Run, "SELECT state FROM runs"),
-            alerts=self._read(Alert, f"SELECT state FROM alerts WHERE {lately}"),
+            runs=runs,
+            alerts=alerts,
             cancels=self._read(Cancel, "SELECT state FROM cancels"),
             board=next(iter(self._read(Board, "SELECT state FROM board")), Board()),
         )

@@ -41,6 +41,17 @@ async def command(bot, text):
     )
 
 
+async def problems(bot):
+    return set((await bot.get("/healthz")).get("problems", ()))
+
+
+async def becomes(bot, *expected):
+    async def probe():
+        return await problems(bot) == set(expected)
+
+    await until(probe, 30, what=lambda: bot.output)
+
+
 async def stop(bot):
     """Its exit status, and how long it took."""
     began = time.monotonic()

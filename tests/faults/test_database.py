@@ -47,6 +47,10 @@ def spoil_page(path, table="audit"):
     overwrite(path, (page - 1) * PAGE, b"\xff" * PAGE)
 
 
+def empty(path):
+    path.write_bytes(b"")
+
+
 def by_sql(script):
     return lambda path: run_sql(path, script)
 
@@ -60,6 +64,10 @@ DAMAGE = {
     "an alert of the wrong shape": by_sql("UPDATE alerts SET state = '{}'"),
     "a message that is not UTF-8": by_sql("UPDATE messages SET notice = CAST(x'ff' AS TEXT)"),
     "a message of the wrong shape": by_sql("UPDATE messages SET notice = '[]'"),
+    "a run on no node": by_sql("UPDATE runs SET state = json_remove(state, '$.parts')"),
+    "an alert on no node": by_sql(
+        "UPDATE alerts SET state = json_set(state, '$.subject.nodes', json('[]'))"
+    ),
     "a missing table": by_sql("DROP TABLE usage"),
 }
 
@@ -85,13 +93,83 @@ def test_no_damaged_database_replaces_an_earlier_one(stored):
     assert len({path.read_text() for path in stored.parent.glob("*.damaged-*")}) == 3
 
 
-def test_damage_under_a_running_bot_loses_no_message(stored):
+def say(store, key):
+    store.commit([Notice(key, Card("Hello"))], Engine(Config(), 0).cluster, 0)
+
+
+@pytest.mark.parametrize("damage", [DAMAGE["garbage header"], empty])
+def test_damage_under_a_running_bot_loses_no_message(stored, damage):
     with open_store(stored.parent) as store:
-        overwrite(stored, 0, b"garbage " * 12)
-        store.commit([Notice("key", Card("Hello"))], Engine(Config(), 0).cluster, 0)
+        damage(stored)
+        say(store, "key")
         assert store.messages.unsent() == ["key"]
     assert ask(stored, "SELECT key FROM messages") == [("key",)]
     assert len(list(stored.parent.glob("*.damaged-*"))) == 1
+
+
+def test_an_empty_file_is_mentioned_and_a_first_start_is_not(stored, tmp_path, caplog):
+    empty(stored)
+    for folder in (stored.parent, tmp_path / "new"):
+        with open_store(folder):
+            pass
+    assert caplog.messages == [f"{stored} is empty, so the bot starts afresh."]
+
+
+def test_a_database_deleted_under_a_running_bot_is_written_again(stored):
+    with open_store(stored.parent) as store:
+        stored.unlink()
+        say(store, "key")
+    with open_store(stored.parent) as store:
+        assert (store.messages.unsent(), len(store.load().runs)) == (["key"], 4)
+    assert stored.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_backup_moved_in_under_a_running_bot_is_not_overwritten(stored, tmp_path):
+    (tmp_path / "backup").write_bytes(before := stored.read_bytes())
+    with open_store(stored.parent) as store:
+        (tmp_path / "backup").replace(stored)
+        say(store, "key")
+        assert (store.messages.unsent(), store.is_in_trouble) == (["key"], True)
+    assert stored.read_bytes() == before
+
+
+def leave_a_wal(path):
+    """As a database browser does if it dies after a change."""
+    wal = Path(f"{path}-wal")
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript("PRAGMA journal_mode = WAL; INSERT INTO channels VALUES ('#new', 'C9')")
+        left = {each: each.read_bytes() for each in (path, wal)}
+    for each, data in left.items():
+        each.write_bytes(data)
+    return left[wal]
+
+
+def test_a_leftover_wal_is_taken_in_and_not_used_again(stored):
+    leave_a_wal(stored)
+    with open_store(stored.parent) as store:
+        say(store, "key")
+        assert store.messages.channel_id("#new") == "C9"
+        assert not list(stored.parent.glob("*-wal"))
+
+
+def test_a_damaged_databases_wal_is_kept_with_it(stored):
+    DAMAGE["an empty row"](stored)
+    wal, before = leave_a_wal(stored), stored.read_bytes()
+    with open_store(stored.parent) as store:
+        assert store.messages.channel_id("#new") is None
+    kept = sorted(stored.parent.glob("*.damaged-*"))
+    assert [each.read_bytes() for each in kept] == [before, wal]
+
+
+@pytest.mark.parametrize(
+    ("in_the_way", "said"),
+    [("state", "state: it is not a folder"), ("state/gpuward.db/x", "gpuward.db: Is a directory")],
+)
+def test_what_is_in_the_way_is_named(tmp_path, in_the_way, said):
+    (tmp_path / in_the_way).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / in_the_way).touch()
+    with pytest.raises(StateError, match=said), open_store(tmp_path / "state"):
+        pass
 
 
 @pytest.mark.heavy
@@ -141,6 +219,13 @@ async def test_the_bot_carries_on_from_version_1(stored, make_bot):
     assert (await bot.get("/v1/runs/steady"))["step"] == 1200
 
 
+def test_an_open_alert_keeps_its_message_however_old_the_clock_makes_it(stored):
+    with open_store(stored.parent) as store:
+        (still_open,) = (each for each in store.load().alerts if each.state == "firing")
+        store.expire(10**10)
+    assert ask(stored, "SELECT key FROM messages") == [(still_open.message,)]
+
+
 def add_steps(monkeypatch, *steps):
     monkeypatch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, *steps))
 
@@ -164,8 +249,8 @@ def test_an_upgrade_that_fails_changes_nothing(stored, monkeypatch):
 
 def test_a_newer_version_is_not_mistaken_for_damage(stored):
     run_sql(stored, f"DROP TABLE runs; PRAGMA user_version = {schema.latest_version() + 1}")
-    before = stored.read_bytes()
+    before = stored.read_bytes(), stored.stat().st_mtime_ns
     with pytest.raises(StateError, match="later gpuward"), open_store(stored.parent):
         pass
-    assert stored.read_bytes() == before
+    assert (stored.read_bytes(), stored.stat().st_mtime_ns) == before
     assert sorted(each.name for each in stored.parent.iterdir()) == ["bot.lock", "gpuward.db"]

@@ -1,6 +1,5 @@
-"""A real bot, while its driver, its clock, its disk or one of its own rules fails."""
+"""A real bot, while its driver, its clock or one of its own rules fails."""
 
-import errno
 import json
 import subprocess
 import sys
@@ -8,26 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults.parts import Publisher, alerts_about, command, replies_to, stop
+from tests.faults.parts import Publisher, alerts_about, becomes, command, problems, replies_to, stop
 from tests.standins.nvml import Gpu, Process
 from tests.support.processes import until
-from tests.support.serve import BIN, STANDINS
+from tests.support.serve import STANDINS
 
 pytestmark = pytest.mark.heavy
 
 YEAR_S = 365 * 86_400
 COLLECTING = {"collector.enabled": True, "collector.scheduler": "none"}
-
-
-async def problems(bot):
-    return set((await bot.get("/healthz")).get("problems", ()))
-
-
-async def becomes(bot, *expected):
-    async def probe():
-        return await problems(bot) == set(expected)
-
-    await until(probe, 30, what=lambda: bot.output)
 
 
 async def test_a_driver_call_that_never_returns(make_bot, slack, nvml):
@@ -88,59 +76,6 @@ async def test_a_lost_answer_is_found_by_a_bot_whose_clock_is_ahead(make_bot, sl
     await Publisher(bot).stall("once")
     await bot.prints("being delivered again")
     assert len(alerts_about(slack, "once")) == 1
-
-
-@pytest.fixture
-def small_disk(children, tmp_path):
-    """A folder on a 2 MiB file system, and the pid of a process that has it mounted."""
-    (folder := tmp_path / "state").mkdir()
-    script = f"mount -t tmpfs -o size=2m tmpfs {folder} && echo mounted && exec sleep 600"
-    holder = children.start(["unshare", "-Urm", "sh", "-c", script], stdout=subprocess.PIPE)
-    with holder.stdout:
-        if not holder.stdout.readline():
-            pytest.skip("needs user and mount namespaces")
-    return Path(f"/proc/{holder.pid}/root{folder}"), holder.pid
-
-
-def fill(folder):
-    with pytest.raises(OSError) as failure:
-        (folder / "filler").write_bytes(bytes(4 << 20))
-    assert failure.value.errno == errno.ENOSPC
-
-
-@pytest.mark.parametrize("when", ["later", "from the first start"])
-async def test_a_full_disk_stops_no_alert_and_no_command(make_bot, slack, small_disk, when):
-    bot = make_bot()
-    bot.state_dir, holder = small_disk
-    inside = ("/usr/bin/env", "nsenter", "-U", "-m", "--preserve-credentials", "-t", holder)
-    inside += (BIN / "gpuward",)
-    if when != "later":
-        fill(bot.state_dir)
-    await bot.start(program=inside)
-    box = Publisher(bot)
-    await slack.connected()
-    await box.stall("before")
-    first = await slack.wait_for("run before .*stalled")
-    if when == "later":
-        fill(bot.state_dir)
-
-    await box.stall("during")
-    second = await slack.wait_for("run during .*stalled")
-    await box.finish("before")
-    await until(lambda: replies_to(slack, first))
-    await (await slack.command("/gpus", "mute idle 2h", user="U3")).wait("Muted")
-    assert await problems(bot) == {"state"}
-
-    (bot.state_dir / "filler").unlink()
-    await becomes(bot)
-    assert bot.output.count("Cannot write") == bot.output.count("can be written again") == 1
-    assert "disk is full" in bot.output and "Could not deliver" not in bot.output
-    bot.kill()
-    await bot.start(program=inside)
-    assert "idle" in await command(bot, "alerts")
-    await box.finish("during")
-    await until(lambda: replies_to(slack, second))
-    assert len([each for each in slack.messages if each.text and not each.user]) == 4
 
 
 async def test_a_second_bot_on_the_folder_disturbs_nothing(make_bot, slack):
