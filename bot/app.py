@@ -38,6 +38,7 @@ from collectors.agent import Agent
 from collectors.gpus.source import GpuSource, NvmlSource
 from collectors.host.owners import user_name
 from collectors.jobs import JobWatch
+from collectors.link.base import numbered
 from collectors.scope import Scope, WholeNode
 from collectors.service import first_error
 from collectors.settings import ConfigError
@@ -139,7 +140,7 @@ def _collector(config: Config, bus: Bus, health: Health, options: Options) -> Ag
     has_nodes = config.server.listen or config.ssh.hosts or bot_access(config)
     sole_user = None if has_nodes or config.collector.poll_scheduler else user_name(os.geteuid())
     agent = Agent(
-        *(settings, config.server.state_dir, gpus, bus.publish, bus.clock),
+        *(settings, config.server.state_dir, gpus, numbered(bus.publish), bus.clock),
         scope=scope,
         ssh=config.ssh,
         sole_user=sole_user,

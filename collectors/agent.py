@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import uuid
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from itertools import count
 from pathlib import Path
 
 from collectors.answers import Answerer, Sight
@@ -45,7 +43,6 @@ class Agent:
         self._sole_user, self._driver_known = sole_user, asyncio.Event()
         self._settings, self._gpus, self._now = settings, gpus, now
         self._publish, self._publishing = publish, asyncio.Lock()
-        self._stream, self._sequence = uuid.uuid4().hex, count()
         self._scope = scope or WholeNode(settings, now())
         self._ssh, host = Ssh(ssh or SshSettings()), settings.scheduler_host
         commands = self._ssh.command_on(host) if host else local_command
@@ -104,6 +101,7 @@ class Agent:
         self._note_driver(sample.health)
         self._driver_known.set()
         now = self._now()
+        self._runs.start_reads()  # with the census, so that one thread wakes once for both
         census = await self._process_lane.run(lambda: self._tracker.count(sample.gpus, now))
         no_gpus = sample.health.state == "absent"
         chosen = await self._scope.select(census, self.jobs, self._runs, no_gpus=no_gpus)
@@ -115,7 +113,7 @@ class Agent:
             no_gpus or self._sight.on_gpus is not None
         )
         await self._send(events)
-        self._runs.start_reads()
+        self._runs.start_reads(only_new=True)
         self._sampled_at = self._now()
 
     def _note_driver(self, health: Health) -> None:
@@ -130,10 +128,9 @@ class Agent:
             log.warning("The GPUs cannot be read: %s. Trying again.", health.detail)
 
     async def _send(self, events: Iterable[Event]) -> None:
-        async with self._publishing:  # numbers must arrive in order
+        async with self._publishing:  # the link numbers them, and must pass them on in order
             for event in events:
-                stamp = {"stream": self._stream, "seq": next(self._sequence)}
-                await self._publish(event.model_copy(update=stamp))
+                await self._publish(event)
 
 
 def _every_pid(gpus: list[Gpu] | None) -> set[int] | None:

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 Clock = Callable[[], float]
 
-_LOOK_S = 2.0
+_LOOK_S = 3.0
 _LEAST_STEP_S = 5.0
 
 

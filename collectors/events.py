@@ -75,13 +75,13 @@ class Gpu(Record):
     temperature_c: FiniteFloat | None = None
     processes: list[GpuProcess] | None = None
     processes_partial: bool = False  # there may be more than those listed
-    slices: list[MigSlice] = []
+    slices: list[MigSlice] = Field(default_factory=list)  # a plain default is deep-copied
     minor: int | None = None
     lost: bool = False
     clock_reasons: int | None = None  # NVML's bits
     ecc_uncorrected: int | None = None  # since the driver loaded
     remap: Literal["ok", "pending", "failed"] | None = None
-    xids: list[int] = []  # since the previous sample
+    xids: list[int] = Field(default_factory=list)  # since the previous sample
 
 
 class Tuning(Record):

@@ -9,7 +9,7 @@ from apscheduler.triggers.interval import IntervalTrigger
 
 Poll = Callable[[], Awaitable[None]]
 
-_LOOK_S = 1.0
+_LOOK_S = 3.0
 
 
 class _Every(IntervalTrigger):  # type: ignore[misc]

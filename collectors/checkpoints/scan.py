@@ -40,6 +40,10 @@ class CheckpointScanner:
         now = time.time() if now is None else now
         visited = {stamp.identity for stamp in map(stamp_of, without) if stamp}
         saves = [save for folder in folders for save in find_saves(folder, self._disk, visited)]
+        if not saves:  # as for most of a new run's polls
+            self._contents, self._listed = {}, set()
+            self._disk.forget_unused()
+            return []
         measured = filter(None, (self._measure(save, now) for save in saves))
         # Names break ties between coarse times: checkpoint-9 comes before checkpoint-10.
         waiting = sorted(measured, key=lambda c: (c.written, len(c.save.path.name), c.save.path))

@@ -6,69 +6,161 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from collectors.host.owners import Owner, become
 
 T = TypeVar("T")
 
-_IDLE_THREAD_S = 60.0
+_PATIENCE_S = 0.05
+
+
+@dataclass(slots=True)
+class _Call:
+    work: Callable[[], Any]
+    owner: Owner | None
+    answer: asyncio.Future[Any]
+    on_end: Callable[[], None]
+    result: Any = None
+    error: Exception | None = None
+
+    def perform(self) -> None:
+        try:
+            become(self.owner)
+            self.result = self.work()
+        except StopIteration as error:  # which a future refuses to hold
+            self.error = RuntimeError(repr(error))
+        except Exception as error:
+            self.error = error
+
+    def deliver(self) -> None:
+        self.on_end()
+        if self.answer.cancelled():
+            return
+        if self.error is not None:
+            self.answer.set_exception(self.error)
+        else:
+            self.answer.set_result(self.result)
+
+
+class _Batch:
+    """The calls made in one turn of the loop.
+
+    One thread takes them in order, and the loop sleeps until all are done. Side by side they
+    would hand the interpreter's lock around at every system call, which doubles their cost.
+    For as long as calls are kept waiting, as behind one that hangs, the threads are doubled.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.waiting: deque[_Call] = deque()
+        self._done: deque[_Call] = deque()
+        self._loop, self._overdue = loop, False
+        self._threads = self._unfinished = 0
+        self._timer: asyncio.Handle = loop.call_soon(self._begin)
+
+    def _begin(self) -> None:
+        del _gathering[self._loop]
+        self._unfinished = len(self.waiting)
+        self._hire(1)
+
+    def _hurry(self) -> None:
+        self._overdue = True
+        self._deliver()
+        if waiting := len(self.waiting):
+            self._hire(min(waiting, self._threads))
+
+    def _hire(self, threads: int) -> None:
+        self._timer = self._loop.call_later(_PATIENCE_S, self._hurry)
+        self._threads += threads
+        try:
+            for _ in range(threads):
+                _Worker.start(self)
+        except RuntimeError as error:  # out of threads, which must not leave a lane taken
+            for call in _drained(self.waiting):
+                call.error = error
+                self._done.append(call)
+            self._deliver()
+
+    def work(self) -> None:
+        for call in _drained(self.waiting):
+            call.perform()
+            self._done.append(call)
+            if self._overdue:
+                self.report()
+
+    def report(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        for call in _drained(self._done):
+            self._unfinished -= 1
+            call.deliver()
+        if not self._unfinished:
+            self._timer.cancel()
 
 
 class _Worker:
-    """A daemon thread with the owner's rights over files."""
+    """A daemon thread. One is kept between batches, since starting it costs more than a call."""
 
-    def __init__(self, owner: Owner | None) -> None:
-        self._owner, self._started = owner, False
-        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+    _spare: ClassVar[deque["_Worker"]] = deque()
 
-    def submit(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        result: Future[T] = Future()
-        result.set_running_or_notify_cancel()
-        self._calls.put((work, result))
-        if not self._started:
-            self._started = True
-            try:
-                threading.Thread(target=self._serve, daemon=True).start()
-            except RuntimeError as error:  # out of threads, which must not leave a lane taken
-                result.set_exception(error)
-        return asyncio.wrap_future(result)
+    def __init__(self) -> None:
+        self._batches: SimpleQueue[_Batch] = SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
 
-    def retire(self) -> None:
-        self._calls.put(None)
+    @classmethod
+    def start(cls, batch: _Batch) -> None:
+        (next(_drained(cls._spare), None) or cls())._batches.put(batch)
 
     def _serve(self) -> None:
-        for work, result in iter(self._calls.get, None):
-            try:
-                if self._owner:
-                    become(self._owner)
-                result.set_result(work())
-            except Exception as error:
-                result.set_exception(error)
+        stays = True
+        while stays:
+            batch = self._batches.get()
+            batch.work()
+            if stays := not self._spare:
+                self._spare.append(self)
+            batch.report()
+            del batch  # or its results would be kept until the next
 
 
-def in_thread(work: Callable[[], T], owner: Owner | None = None) -> asyncio.Future[T]:
-    """Run `work` in a daemon thread of its own, with the owner's rights over files."""
-    worker = _Worker(owner)
-    call = worker.submit(work)
-    worker.retire()
-    return call
+_gathering: dict[asyncio.AbstractEventLoop, _Batch] = {}
+
+
+def _drained(items: deque[T]) -> Iterator[T]:
+    """Several threads may take from it at once."""
+    with suppress(IndexError):
+        while True:
+            yield items.popleft()
+
+
+def in_thread(
+    work: Callable[[], T], owner: Owner | None = None, on_end: Callable[[], None] = lambda: None
+) -> asyncio.Future[T]:
+    """Run `work` in a daemon thread, with the owner's rights over files.
+
+    The loop calls `on_end` when the work is over, even if nobody waits for it any longer.
+    """
+    loop = asyncio.get_running_loop()
+    if loop not in _gathering:
+        _gathering[loop] = _Batch(loop)
+    answer: asyncio.Future[T] = loop.create_future()
+    _gathering[loop].waiting.append(_Call(work, owner, answer, on_end))
+    return answer
 
 
 class Lane:
-    """One call in flight at a time, so that a hung file system costs one thread.
-
-    The thread is kept between calls: starting one for each was a fifth of a collector's CPU time.
-    """
+    """One call in flight at a time, so that a hung file system costs one thread."""
 
     def __init__(self, owner: Owner | None = None) -> None:
-        self._owner, self._worker = owner, _Worker(owner)
+        self._owner = owner
         self._turn = asyncio.Lock()
         self._began: float | None = None
-        self._idle: asyncio.TimerHandle | None = None
 
     @property
     def busy_s(self) -> float:
@@ -79,20 +171,8 @@ class Lane:
         """A caller that gives up waiting does not free the lane; only the call's end does."""
         await self._turn.acquire()
         self._began = time.monotonic()
-        if self._idle:
-            self._idle.cancel()
-        call = self._worker.submit(work)
-        call.add_done_callback(self._release)
-        return await asyncio.shield(call)
+        return await in_thread(work, self._owner, self._release)
 
-    def _release(self, call: asyncio.Future[Any]) -> None:
+    def _release(self) -> None:
         self._began = None
         self._turn.release()
-        if call.cancelled() or call.exception():  # its thread may never have started
-            self._replace_worker()
-        else:
-            self._idle = call.get_loop().call_later(_IDLE_THREAD_S, self._replace_worker)
-
-    def _replace_worker(self) -> None:
-        self._worker.retire()
-        self._worker = _Worker(self._owner)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _READ_BYTES = 2**14
 _FORKED_WITHOUT_EXEC = 0x40
+_SIGTERM_BIT = 1 << signal.SIGTERM - 1
 _KERNEL_LISTS_CHILDREN = Path(f"/proc/self/task/{os.getpid()}/children").exists()
 
 
@@ -76,7 +77,10 @@ def read_proc(pid: int, name: str) -> str | None:
     try:
         handle = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
         try:  # a file object makes twice the system calls
-            return os.fsdecode(b"".join(iter(lambda: os.read(handle, _READ_BYTES), b"")))
+            data = b""
+            while more := os.read(handle, _READ_BYTES):
+                data += more
+            return os.fsdecode(data)
         finally:
             os.close(handle)
     except OSError:
@@ -97,7 +101,6 @@ def read_stat(pid: int) -> Stat | None:
     # The name may hold spaces and brackets of its own.
     head, _, tail = text.rpartition(")")
     fields = tail.split()
-    sigterm = 1 << signal.SIGTERM - 1
     comm = head.partition("(")[2]
     # Where its code, stack and variables lie. For another user's process only the name shows.
     layout = (fields[23], fields[25], *fields[48:49]) if fields[25] != "0" else comm
@@ -107,9 +110,9 @@ def read_stat(pid: int) -> Stat | None:
         comm=comm,
         state=fields[0],
         cpu_s=sum(map(int, fields[11:15])) / TICKS_PER_SECOND,
-        catches_sigterm=bool(int(fields[31]) & sigterm),
-        ignores_sigterm=bool(int(fields[30]) & sigterm),
-        blocks_sigterm=bool(int(fields[29]) & sigterm),
+        catches_sigterm=bool(int(fields[31]) & _SIGTERM_BIT),
+        ignores_sigterm=bool(int(fields[30]) & _SIGTERM_BIT),
+        blocks_sigterm=bool(int(fields[29]) & _SIGTERM_BIT),
         image=(int(fields[6]) & _FORKED_WITHOUT_EXEC, layout),
     )
 

@@ -42,7 +42,9 @@ class Backlog:
     def add(self, event: Event) -> None:
         """Numbers the event. Raises `ValueError` if it cannot be sent."""
         seq = next(self._numbers)
-        line = event.model_copy(update={"stream": self.stream, "seq": seq}).model_dump_json()
+        # Copying the event in order to number it would cost more than encoding it.
+        fields = event.model_dump_json(exclude={"stream", "seq"}).removesuffix("}")
+        line = f'{fields},"stream":"{self.stream}","seq":{seq}}}'
         landmark = event if isinstance(event, RunEvent | RunEndedEvent) else None
         entry = Entry(seq, event.time, line.encode(), landmark)
         if len(entry.line) > MOST_BYTES:

@@ -1,6 +1,8 @@
 """The two ends of a link."""
 
+import uuid
 from collections.abc import Awaitable, Callable
+from itertools import count
 from typing import Protocol
 
 from collectors.events import Event
@@ -11,6 +13,12 @@ Publish = Callable[[Event], Awaitable[None]]
 
 Ask = Callable[[Request], Awaitable[Answer]]
 """Takes the bot's request to one collector, and brings back the answer."""
+
+
+def numbered(publish: Publish) -> Publish:
+    """The link to a bot in the same process. Like the others, it numbers what it carries."""
+    stream, numbers = uuid.uuid4().hex, count()
+    return lambda event: publish(event.model_copy(update={"stream": stream, "seq": next(numbers)}))
 
 
 class TurnedAwayError(Exception):

@@ -77,7 +77,9 @@ class RemoteLink:
         task.add_done_callback(self._answering.discard)
 
     def _corrected(self, line: bytes) -> bytes:
+        if not self._skew.seconds:
+            return line
         with suppress(BadEventError):  # the bot will say what is wrong with it
-            if self._skew.seconds and (event := parse_event(line)):
+            if event := parse_event(line):
                 return shifted(event, self._skew.seconds).model_dump_json().encode()
         return line

@@ -21,6 +21,7 @@ from collectors.settings import ConfigError
 Socket = aiohttp.ClientWebSocketResponse[bool]
 
 _CLOSE_S = 0.5
+_GATHER_S = 0.03  # for the rest of a poll's events: each message costs both ends
 _BROKEN = (aiohttp.ClientError, OSError)
 
 
@@ -120,6 +121,7 @@ class WebSocketLink(RemoteLink):
                 await asyncio.sleep(0)  # a long backlog must not hold up requests
             lines = []
             await self._has_news.wait()
+            await asyncio.sleep(_GATHER_S)
 
     def _report(self, error: Exception) -> None:
         if isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 401:

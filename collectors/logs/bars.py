@@ -10,7 +10,7 @@ _DONE, _TOTAL = _AMOUNT.format("done"), _AMOUNT.format("total")
 _RULE = "[━╸╺─█▏▎▍▌▋▊▉░]"
 _TQDM_END = r" \[[\d:]{4,12}(?:<[\d:?]{1,12})?(?:, +(?P<rate>[^,\]]{1,30}))?"
 _STYLES = [
-    ("|", re.compile(rf"(?:\d{{1,3}}%)?\|[^|]{{0,300}}+\| *+{_DONE}/(?:{_TOTAL}|\?){_TQDM_END}")),
+    (" [", re.compile(rf"(?:\d{{1,3}}%)?\|[^|]{{0,300}}+\| *+{_DONE}/(?:{_TOTAL}|\?){_TQDM_END}")),
     (" [", re.compile(rf"(?<![\w./]){_DONE}(?:it|batch|step|ba|B| examples){_TQDM_END}")),
     (
         "/",

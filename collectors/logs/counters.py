@@ -71,7 +71,8 @@ class Counters:
             return False  # another rank, a little behind
         else:
             new = _moved(old, count, epoch, process)
-        new = replace(new, trained=new.trained or loss)
+        if loss and not new.trained:
+            new = replace(new, trained=True)
         self._last_plain_bar = count.source if count.rank == PLAIN_BAR else ""
         leader = self.leader
         believed = count.sure or (
@@ -82,7 +83,10 @@ class Counters:
         self._store(new)
         leads = count.source == self._leader
         if leads and new.unanswered:
-            self._known = {key: replace(each, unanswered=0) for key, each in self._known.items()}
+            self._known = {
+                key: replace(each, unanswered=0) if each.unanswered else each
+                for key, each in self._known.items()
+            }
         return leads
 
     def continues(self, count: Count) -> bool:

@@ -27,14 +27,18 @@ _FILE = re.compile(
     r"(?<![^\s'\"(\[])(?:\.{0,2}/[A-Za-z][^\s'\"]*+"
     r"|[^\s'\"(\[]{1,200}\.(?:ckpt|pth?|py|safetensors|h5|keras|bin|tar|pkl|npz|png|json)\b)"
 )
-# Layouts that do not put a name and then its number: prose, ESPnet's and torchtune's.
+# Layouts that do not put a name and then its number: prose, ESPnet's and torchtune's. Each is
+# tried only on lines that hold its clue.
 _REWRITES = [
-    (re.compile(r"[Tt]ime (?:taken )?for (?:1|one|this|the) epoch(?! \d+:)"), "epoch time"),
-    (re.compile(r"(?<![^\s\[])([Ee]poch|[Ss]tep|[Ii]ter)[-_](?=\d++[\s\]:,/])"), r"\1 "),
-    (re.compile(r"\b[Aa]fter (\d{1,18}) (?:training )?(step|iteration|epoch)s\b"), r"at \2 \1"),
-    (re.compile(r"\b(\d{1,9}(?:/\d{1,9})?)epoch\b"), r"epoch \1 "),
-    (re.compile(r"\b\d{1,9}-(\d{1,9})batch\b"), r" batch \1"),
-    (re.compile(r"^(\d{1,9})\|\d{1,18}\|(?=Loss)"), r"epoch \1 | "),
+    (clue, re.compile(layout), usual)
+    for clue, layout, usual in (
+        ("for ", r"[Tt]ime (?:taken )?for (?:1|one|this|the) epoch(?! \d+:)", "epoch time"),
+        ("", r"(?<![^\s\[])([Ee]poch|[Ss]tep|[Ii]ter)[-_](?=\d++[\s\]:,/])", r"\1 "),
+        ("fter ", r"\b[Aa]fter (\d{1,18}) (?:training )?(step|iteration|epoch)s\b", r"at \2 \1"),
+        ("epoch", r"\b(\d{1,9}(?:/\d{1,9})?)epoch\b", r"epoch \1 "),
+        ("batch", r"\b\d{1,9}-(\d{1,9})batch\b", r" batch \1"),
+        ("|Loss", r"^(\d{1,9})\|\d{1,18}\|(?=Loss)", r"epoch \1 | "),
+    )
 ]
 _DURATION_PART = re.compile(
     r"(?: and|,|:)? ?(\d{1,9}(?:\.\d{1,20})?) ?"
@@ -46,7 +50,7 @@ _UNIT_S = {"h": 3600, "m": 60, "s": 1}
 _SCALE = {"k": 1e3, "K": 1e3, "M": 1e6}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Field:
     label: Label
     before: str
@@ -92,8 +96,9 @@ def as_number(digits: str, scale: str | None = None) -> float:
 
 def read_fields(line: str) -> list[Field]:
     line = _FILE.sub("|", _DATE.sub("|", line))
-    for layout, usual in _REWRITES:
-        line = layout.sub(usual, line)
+    for clue, layout, usual in _REWRITES:
+        if clue in line and layout.search(line):
+            line = layout.sub(usual, line)
     fields: list[Field] = []
     position = 0
     for match in _FIELD.finditer(line):

@@ -79,6 +79,7 @@ class _FileFollower:
         self.problems = self._reader.problems
         self._path, self._name = path, name
         self._file = open_regular(path)
+        self._opened = os.fstat(self._file.fileno())
         self._offset = 0
         self._mark = b""  # the bytes before the offset: if they change, the file was rewritten
         self.attached = False
@@ -157,19 +158,18 @@ class _FileFollower:
 
     def _rotate(self) -> bool:
         """Move to a new file of the same name, once the writer has let go of the old one."""
-        ours = os.fstat(self._file.fileno())
         with suppress(OSError):
-            if os.path.samestat(ours, self._path.stat()):
+            if os.path.samestat(self._opened, self._path.stat()):
                 return False
         try:
             named = self._name.stat()
-            if os.path.samestat(ours, named) or not named.st_size:
+            if os.path.samestat(self._opened, named) or not named.st_size:
                 return False
             file = open_regular(self._name)
         except OSError:
             return False
         self._file.close()
-        self._file = file
+        self._file, self._opened = file, os.fstat(file.fileno())
         self._start_again()
         return True
 

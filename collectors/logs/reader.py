@@ -59,7 +59,8 @@ class _Understanding:
             self.tables, said = tables, Statement()
         else:
             said = read_statement(text, self.tables, nested=raw.rstrip().endswith(CURSOR_UP))
-        self._overrule(said, self._patterns.search(text))
+        if (found := self._patterns.search(text)) or self._users_groups:
+            self._overrule(said, found)
         if not whole:
             said.epoch_seconds = None  # `1m` may yet become `1m 30s`
         before = self.progress.position
@@ -143,6 +144,8 @@ class LogReader:
         )
 
     def _ahead(self, final: bool) -> _Understanding:
+        if not self._lines.unfinished:
+            return self._understood
         ahead = self._understood.copy()
         ahead.take(self._lines.unfinished, whole=final, old_chars=self._old_chars)
         return ahead

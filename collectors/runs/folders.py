@@ -25,6 +25,7 @@ class OutputFolders:
         self._adopted: list[Path] = []
         self._search: list[Path] = []
         self._crowded: set[Path] = set()
+        self._neighbours: object = None  # what `_crowded` and `foreign` were last drawn from
         self._scanner, self._searcher = CheckpointScanner(), CheckpointScanner()
         self._seen: dict[Path, Checkpoint] | None = None
         self._bytes_written: int | None = None
@@ -53,12 +54,9 @@ class OutputFolders:
 
         `others` are the folders that other live runs work or save in.
         """
-        ours = {*self._search, *self.known}
-        self._crowded |= set(self._search) & set(others)
-        within = tuple(f"{str(each).rstrip('/')}/" for each in ours)  # `Path.parents` is slow
-        below = (each for each in others if each not in ours and str(each).startswith(within))
-        # They stay another's after that run has ended.
-        self.foreign = tuple(dict.fromkeys([*self.foreign, *below]))[-_MOST_FOREIGN:]
+        if (neighbours := (self._search, self.known, others)) != self._neighbours:
+            self._neighbours = neighbours
+            self._note_others(others)
         found = self._scanner.scan(self.known, without=self.foreign)
         trusts_its_name = self._named and not self._crowded
         if not trusts_its_name and not any(each.complete and each.step for each in found):
@@ -70,6 +68,14 @@ class OutputFolders:
                 else found
             )
         return found
+
+    def _note_others(self, others: Collection[Path]) -> None:
+        ours = {*self._search, *self.known}
+        self._crowded |= set(self._search) & set(others)
+        within = tuple(f"{str(each).rstrip('/')}/" for each in ours)  # `Path.parents` is slow
+        below = (each for each in others if each not in ours and str(each).startswith(within))
+        # They stay another's after that run has ended.
+        self.foreign = tuple(dict.fromkeys([*self.foreign, *below]))[-_MOST_FOREIGN:]
 
     def _look_around(self, subject: Subject, step: int | None) -> None:
         found = self._searcher.scan(self._search, since=subject.started, without=self.foreign)

@@ -33,6 +33,7 @@ class Followed:
     lane: Lane
     reading: asyncio.Task[None] | None = None
     described: RunEvent | None = None
+    described_from: tuple[Subject, View] | None = None
     ended: bool = False
     complained: bool = False
 
@@ -51,6 +52,8 @@ class FollowedRuns:
     ) -> None:
         self.live: dict[str, Followed] = {}  # until its end has been published
         self._ended: dict[str, Followed] = {}  # for their last lines, and their cancels
+        self._views: list[tuple[str, View]] = []
+        self._shared: dict[str, Shared] = {}
         self._node, self._patterns, self._send, self._now = node, patterns, send, now
 
     def get(self, run_id: str) -> Followed | None:
@@ -69,26 +72,34 @@ class FollowedRuns:
                 followed.reading = asyncio.create_task(self._finish(followed))
         return [event for key in runs for event in self._describe(self.live[key])]
 
-    def start_reads(self) -> None:
-        for followed in self.live.values():
-            if not followed.ended and (not followed.reading or followed.reading.done()):
-                followed.reading = asyncio.create_task(self.read(followed))
-
-    def _shared_with(self, subject: Subject) -> Shared:
-        # Parts of one run share their files by design.
-        views = [
-            each.view
+    def start_reads(self, *, only_new: bool = False) -> None:
+        due = [
+            each
             for each in self.live.values()
-            if not each.ended
-            and (each.subject.group or each.subject.id) != (subject.group or subject.id)
+            if each.reading is None or (not only_new and not each.ended and each.reading.done())
         ]
-        return Shared(
-            logs={key for view in views for key in view.logs if key not in view.guessed_logs},
-            guessed_logs={key for view in views for key in view.guessed_logs},
-            folders={folder for view in views for folder in (*view.claims, *view.output_dirs)},
-        )
+        if due:
+            self._note_views()
+        for followed in due:
+            followed.reading = asyncio.create_task(self._read(followed))
 
     async def read(self, followed: Followed) -> None:
+        self._note_views()
+        await self._read(followed)
+
+    def _note_views(self) -> None:
+        """What each run shares is worked out anew only when some run's files have changed."""
+        live = (each for each in self.live.values() if not each.ended)
+        views = [(_whole_run(each.subject), each.view) for each in live]
+        if views != self._views:
+            self._views, self._shared = views, {}
+
+    def _shared_with(self, subject: Subject) -> Shared:
+        if (run := _whole_run(subject)) not in self._shared:
+            self._shared[run] = Shared.of([view for other, view in self._views if other != run])
+        return self._shared[run]
+
+    async def _read(self, followed: Followed) -> None:
         shared = self._shared_with(followed.subject)
 
         def poll() -> list[Event]:
@@ -126,6 +137,10 @@ class FollowedRuns:
     def _describe(self, followed: Followed) -> list[RunEvent]:
         """The run's description, if it has changed or may have been lost."""
         subject, view, before = followed.subject, followed.view, followed.described
+        recent = before if before and self._now() - before.time < _RESEND_RUN_S else None
+        if recent and followed.described_from == (subject, view):
+            return []
+        followed.described_from = (subject, view)
         about = subject.describe(self._node, self._now())
         seen = {
             "logs": list(view.logs.values()),
@@ -135,11 +150,15 @@ class FollowedRuns:
             "on_sigterm": _on_sigterm(about.on_sigterm, view.trainer),
         }
         event = about.model_copy(update=seen)
-        recent = before and event.time - before.time < _RESEND_RUN_S
-        if before and recent and event.model_copy(update={"time": before.time}) == before:
+        if recent and event.model_copy(update={"time": recent.time}) == recent:
             return []
         followed.described = event
         return [] if followed.ended else [event]
+
+
+def _whole_run(subject: Subject) -> str:
+    """Parts of one run share their files by design."""
+    return subject.group or subject.id
 
 
 def _on_sigterm(by_its_signals: OnSigterm, trainer: str | None) -> OnSigterm:

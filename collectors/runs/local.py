@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 
 from collectors.events import OnSigterm, RunEvent, Tuning
@@ -36,13 +37,13 @@ class LocalRun:
     group: str | None
     on_sigterm: OnSigterm = "unknown"
 
-    @property
+    @cached_property
     def owner(self) -> Owner:
         return Owner(self.root.uid, self.root.gid, self.root.groups)
 
-    @property
-    def processes(self) -> list[ProcessId]:
-        return list(dict.fromkeys(each.id for each in (self.root, *self.ranks)))
+    @cached_property
+    def processes(self) -> tuple[ProcessId, ...]:
+        return tuple(dict.fromkeys(each.id for each in (self.root, *self.ranks)))
 
     def event(self, node: str, now: float, blind_spots: list[str]) -> RunEvent:
         return RunEvent(

@@ -44,7 +44,10 @@ class LogSet:
     @property
     def _trusted(self) -> list[_Log]:
         """Best first. A guess counts only while the run's own logs tell nothing."""
-        logs = sorted((log for log in self._logs.values() if not log.shared), key=_standing)
+        logs = [log for log in self._logs.values() if not log.shared]
+        if len(logs) <= 1:
+            return logs
+        logs.sort(key=_standing)
         own = [log for log in logs if not log.file.guessed]
         tell = any(log.reading.step is not None or log.reading.epoch is not None for log in own)
         return own if tell else logs
@@ -130,16 +133,17 @@ class LogSet:
             grew = log.follower.poll()
             if grew or final:
                 found = log.follower.reading(final)
-                only_errors = Reading(error=found.error, interrupted=found.interrupted)
-                log.reading = only_errors if log.file.errors_only else found
+                if log.file.errors_only:
+                    found = Reading(error=found.error, interrupted=found.interrupted)
+                log.reading = found
             return grew
         return False
 
     @property
     def reading(self) -> Reading:
         """The best-placed log gives the step; the others fill in what it lacks."""
-        if not (logs := self._trusted):
-            return Reading()
+        if len(logs := self._trusted) <= 1:
+            return logs[0].reading if logs else Reading()
         # If it has a log of its own, its errors are there.
         has_own = any(log.file.is_text and not log.file.guessed for log in logs)
         readings = [

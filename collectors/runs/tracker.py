@@ -13,7 +13,6 @@ from collectors.host.processes import (
     ProcessId,
     Stat,
     descendants,
-    live_stat,
     read_process,
     read_stat,
 )
@@ -49,18 +48,19 @@ class RunTracker:
         self._members: dict[ProcessId, tuple[Process, Process]] = {}  # with the root of its run
         self._memory_mib: dict[int, float] = {}  # as last seen, so a failed query changes no rank
         self._cpu: dict[ProcessId, tuple[float, float]] = {}
+        self._stats: dict[int, Stat | None] = {}  # each is read once in a census
 
     def count(self, gpus: Sequence[Gpu] | None, now: float) -> Census:
         gpus = gpus and [_with_desktop_marked(gpu) for gpu in gpus]
         listed = [process for gpu in gpus or () for process in gpu.processes or ()]
-        stats = {process.pid: read_stat(process.pid) for process in listed}
+        self._stats = {pid: read_stat(pid) for pid in {process.pid for process in listed}}
         memory_mib: dict[int, float] = defaultdict(float)
         for process in listed:
             if not process.graphics:
                 memory_mib[process.pid] += process.mem_mib or 0
         self._check_members(memory_mib)
         for pid in memory_mib:
-            if (stat := stats[pid]) and stat.id not in self._members:
+            if (stat := self._stats[pid]) and stat.id not in self._members:
                 self._admit(pid, memory_mib)
         self._memory_mib = {
             key.pid: memory_mib.get(key.pid) or self._memory_mib.get(key.pid, 0)
@@ -70,12 +70,18 @@ class RunTracker:
 
         cpu_before, self._cpu = self._cpu, {}
         activity = [self._observe(run, cpu_before, now) for run in list(self._runs.values())]
-        annotated = None if gpus is None else [self._annotate(gpu, stats) for gpu in gpus]
+        annotated = None if gpus is None else [self._annotate(gpu) for gpu in gpus]
         return Census(dict(self._runs), annotated, activity)
+
+    def _live_stat(self, process: ProcessId) -> Stat | None:
+        if process.pid not in self._stats:
+            self._stats[process.pid] = read_stat(process.pid)
+        stat = self._stats[process.pid]
+        return stat if stat and stat.id == process and stat.alive else None
 
     def _check_members(self, on_gpus: dict[int, float]) -> None:
         for key, (process, root) in list(self._members.items()):
-            stat = live_stat(key)
+            stat = self._live_stat(key)
             if stat and stat.image == process.image:
                 continue
             del self._members[key]
@@ -94,7 +100,7 @@ class RunTracker:
         for process, root in self._members.values():
             by_root[run_id(self._node, root)].append((process, root))
         # A launcher outlives its ranks while it restarts them.
-        runs = {key: run for key, run in self._runs.items() if live_stat(run.root.id)}
+        runs = {key: run for key, run in self._runs.items() if self._live_stat(run.root.id)}
         for key, pairs in by_root.items():
             members, root = [process for process, _ in pairs], pairs[-1][1]
             known = self._runs.get(key)
@@ -112,9 +118,10 @@ class RunTracker:
     def _observe(
         self, run: LocalRun, cpu_before: dict[ProcessId, tuple[float, float]], now: float
     ) -> ActivityEvent:
-        alive = [(rank, stat) for rank in run.ranks if (stat := live_stat(rank.id))]
+        alive = [(rank, stat) for rank in run.ranks if (stat := self._live_stat(rank.id))]
         stats = [stat for _, stat in alive]
-        self._runs[run.id] = replace(run, on_sigterm=sigterm_effect(run, stats))
+        if (effect := sigterm_effect(run, stats)) != run.on_sigterm:
+            self._runs[run.id] = replace(run, on_sigterm=effect)
         ranks = [
             RankActivity(
                 pid=rank.pid,
@@ -124,7 +131,7 @@ class RunTracker:
             for rank, stat in alive
         ]
         # Ctrl-Z stops only a launcher; one stopped rank among running ones is a hang.
-        root = live_stat(run.root.id) if len(run.processes) > len(run.ranks) else None
+        root = self._live_stat(run.root.id) if len(run.processes) > len(run.ranks) else None
         suspended = bool(stats and all(each.suspended for each in stats))
         return ActivityEvent(
             time=now,
@@ -142,13 +149,14 @@ class RunTracker:
         self._cpu[rank.id] = (used_s, at)
         return before and round(max(0, used_s - before[0]) / (at - before[1]), 2)
 
-    def _annotate(self, gpu: Gpu, stats: dict[int, Stat | None]) -> Gpu:
+    def _annotate(self, gpu: Gpu) -> Gpu:
         if not gpu.processes:
             return gpu
-        processes = [self._identify(process, stats[process.pid]) for process in gpu.processes]
+        processes = [self._identify(process) for process in gpu.processes]
         return gpu.model_copy(update={"processes": processes})
 
-    def _identify(self, process: GpuProcess, stat: Stat | None) -> GpuProcess:
+    def _identify(self, process: GpuProcess) -> GpuProcess:
+        stat = self._stats[process.pid]
         if stat is None or not stat.alive:
             return process.model_copy(update={"gone": True})
         if (member := self._members.get(stat.id)) and not process.graphics:

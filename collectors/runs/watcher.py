@@ -75,6 +75,14 @@ class Shared:
     guessed_logs: Collection[FileId] = ()
     folders: Collection[Path] = ()
 
+    @classmethod
+    def of(cls, views: Sequence[View]) -> "Shared":
+        return cls(
+            logs={key for view in views for key in view.logs if key not in view.guessed_logs},
+            guessed_logs={key for view in views for key in view.guessed_logs},
+            folders={folder for view in views for folder in (*view.claims, *view.output_dirs)},
+        )
+
 
 class RunWatcher:
     def __init__(self, node: str, patterns: Sequence[str] = ()) -> None:
@@ -84,10 +92,10 @@ class RunWatcher:
         self._node = node
         self._logs, self._folders = LogSet(patterns), OutputFolders()
         self._attached_at: float | None = None
-        self._search_at = 0.0
+        self._searched_at = 0.0
         self._active_at = time.monotonic()
         self._told_error: Fault | None = None
-        self._error_stands = self._hooked = False
+        self._error_stands = self._hooked = self._training = False
         self._told_free: int | None = None
         self._last_lines: list[str] | None = None
 
@@ -97,8 +105,8 @@ class RunWatcher:
         historic = Head(**{**fresh, "historic": True})
         attaching = self._attached_at is None
         events = [*self._log_events(fresh)] if self._logs.poll() else []
-        if time.monotonic() >= self._search_at:
-            self._search(subject)
+        if self._search_is_due(now):
+            self._search(subject, now)
         if self._logs.attach(shared.logs, shared.guessed_logs):
             events += self._log_events(historic)
         events += self._file_events(subject, historic if attaching else fresh, shared)
@@ -115,7 +123,7 @@ class RunWatcher:
         """The run's last words, and its end."""
         head = Head(time=now, node=self._node, run=subject.id, historic=False)
         if not self.view.logs:  # it may have come and gone between two searches
-            self._search(subject)
+            self._search(subject, now)
         self._logs.poll(final=True)
         events = [*self._log_events(head), *self._file_events(subject, head, Shared())]
         self._last_lines = self._logs.tail(_TAIL_LINES)
@@ -125,11 +133,17 @@ class RunWatcher:
     def tail(self) -> list[str]:
         return self._logs.tail(_TAIL_LINES) if self._last_lines is None else self._last_lines
 
-    def _search(self, subject: Subject) -> None:
-        """Often while the run is new and its files are appearing, then seldom."""
-        now = time.monotonic()
-        self._attached_at = self._attached_at or now
-        self._search_at = now + min(_LONGEST_SEARCH_GAP_S, (now - self._attached_at) / 10)
+    def _search_is_due(self, now: float) -> bool:
+        """Often while the run is new and its files are appearing; less so once it is training."""
+        if self._attached_at is None:
+            return True
+        training = self.reading.step is not None or self.reading.epoch is not None
+        began, self._training = training and not self._training, training
+        gap_s = (self._searched_at - self._attached_at) * (1 if training else 0.1)
+        return began or now >= self._searched_at + min(gap_s, _LONGEST_SEARCH_GAP_S)
+
+    def _search(self, subject: Subject, now: float) -> None:
+        self._attached_at, self._searched_at = self._attached_at or now, now
         clues = subject.clues(self._folders.known)
         self._logs.choose(clues.matches, subject)
         self._logs.add(clues.logs, subject)
@@ -204,13 +218,13 @@ class RunWatcher:
         blind_spots = self._logs.problems
         if not logs:
             blind_spots.append(_NO_LOG)
-        elif not blind_spots and _position(reading) == _position(Reading()):
+        elif not blind_spots and _position(reading) == _NO_POSITION:
             blind_spots.append(_NO_PROGRESS)
         blind_spots += [_IN_DOUBT] * self._logs.in_doubt
         blind_spots += [_NO_FOLDER] * (not folders)
         layouts = [each.layout for each in self.checkpoints]
         trainer = reading.trainer or (layouts[-1] if layouts else None)
-        self.view = View(
+        view = View(
             logs=logs,
             guessed_logs=self._logs.guessed,
             output_dirs=tuple(folders),
@@ -220,6 +234,8 @@ class RunWatcher:
             trainer="hook" if self._hooked else trainer,
             log_in_doubt=self._logs.in_doubt,
         )
+        if view != self.view:  # to its readers, the same object is quickly seen to be no news
+            self.view = view
 
     def _ending(self, subject: Subject, head: Head) -> RunEndedEvent:
         alone = () if subject.in_job or self._folders.is_crowded else self._folders.claims
@@ -248,6 +264,9 @@ def _new_epochs(before: Reading, now: Reading) -> list[tuple[float, float]]:
 
 def _position(reading: Reading) -> tuple[object, ...]:
     return reading.step, reading.total_steps, reading.epoch, reading.loss, reading.bad_losses
+
+
+_NO_POSITION = _position(Reading())
 
 
 def _state(checkpoint: Checkpoint) -> tuple[int, float, bool]:

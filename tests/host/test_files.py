@@ -1,8 +1,10 @@
+import asyncio
 import os
 import pty
 import select
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -69,6 +71,37 @@ async def test_files_are_opened_with_the_owners_rights(public, group, mode, read
         os.setgroups(groups)
     assert found == (b"text" if readable else None)
     assert read_whole(link, 9) == await in_thread(lambda: read_whole(link, 9)) == b"text"
+
+
+@needs_root
+async def test_a_thread_that_serves_several_owners_keeps_nobodys_rights(public):
+    owners = [Owner(4001, 4001, (4242,)), Owner(4002, 4002, ()), Owner(4003, 4242, ()), None]
+    for name, user, group, mode in (("own", 4001, 0, 0o600), ("team", 0, 4242, 0o040)):
+        (public / name).write_bytes(b"text")
+        os.chown(public / name, user, group)
+        (public / name).chmod(mode)
+
+    def readable():
+        return [name for name in ("own", "team") if read_whole(public / name, 9)]
+
+    found = await asyncio.gather(*(in_thread(readable, owner) for owner in owners * 2))
+    assert found == [["own", "team"], [], ["team"], ["own", "team"]] * 2
+
+
+@needs_root
+def test_failing_to_become_an_owner_spoils_no_later_call():
+    program = f"""
+import asyncio, os
+from collectors.host.lanes import in_thread
+from collectors.host.owners import Owner
+async def main():
+    os.setuid({NOBODY})
+    calls = [in_thread(lambda: "read", who) for who in (Owner(4001, 4001, (4242,)), None)]
+    print(*map(repr, await asyncio.gather(*calls, return_exceptions=True)))
+asyncio.run(main())
+"""
+    said = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=30)
+    assert said == "PermissionError('cannot take on the groups of user 4001') 'read'\n"
 
 
 @pytest.fixture
