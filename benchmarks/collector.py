@@ -21,7 +21,9 @@ from tests.support.serve import BIN, Served, write_config
 
 _RUNS, _BYSTANDERS, _WARM_UP_S = 8, 2000, 15
 _TRAINER = """
-import itertools, sys, time
+import itertools, sys, threading, time
+for _ in range(63):  # as CUDA, NCCL and OpenMP start them
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
 for step in itertools.count(1):
     print(f"epoch 1 | step {step}/100000 | loss {2 + 1 / step:.4f} | lr 3.0e-04", flush=True)
     time.sleep(1 / float(sys.argv[1]))

@@ -7,7 +7,7 @@ start times move when the clock is stepped.
 import os
 import signal
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -149,16 +149,23 @@ def ancestors(process: Process) -> Iterator[Process]:
         yield (process := parent)
 
 
-def children(pid: int) -> list[int]:
+def children_by_thread(pid: int, threads: Iterable[int] | None = None) -> dict[int, list[int]]:
+    """A child is listed under the thread that started it. Threads with none are left out."""
     if not _KERNEL_LISTS_CHILDREN:
         stats = (read_stat(int(name)) for name in list_folder("/proc") if name.isdigit())
-        return [stat.id.pid for stat in stats if stat and stat.parent == pid]
-    # A child is listed under the thread that started it.
-    lists = (read_proc(pid, f"task/{tid}/children") for tid in list_folder(f"/proc/{pid}/task"))
-    return [int(child) for text in lists if text for child in text.split()]
+        return {pid: [stat.id.pid for stat in stats if stat and stat.parent == pid]}
+    threads = map(int, list_folder(f"/proc/{pid}/task")) if threads is None else threads
+    lists = ((thread, read_proc(pid, f"task/{thread}/children")) for thread in threads)
+    return {thread: [*map(int, text.split())] for thread, text in lists if text}
 
 
-def descendants(pid: int, without: Collection[int] = ()) -> Iterator[Stat]:
+def children(pid: int) -> list[int]:
+    return [child for listed in children_by_thread(pid).values() for child in listed]
+
+
+def descendants(
+    pid: int, without: Collection[int] = (), children: Callable[[int], list[int]] = children
+) -> Iterator[Stat]:
     """The living ones, less the branches that start at `without`."""
     waiting = children(pid)
     while waiting:

@@ -1,7 +1,6 @@
 """Keeping track of which runs live on this node. It reads /proc, which can block."""
 
 import os
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +11,11 @@ from collectors.host.processes import (
     Process,
     ProcessId,
     Stat,
-    descendants,
     read_process,
     read_stat,
 )
 from collectors.runs import commands
+from collectors.runs.cpu import CpuMeter
 from collectors.runs.grouping import find_ranks, find_root
 from collectors.runs.local import LocalRun, describe, run_id, sigterm_effect
 
@@ -47,7 +46,7 @@ class RunTracker:
         self._runs: dict[str, LocalRun] = {}
         self._members: dict[ProcessId, tuple[Process, Process]] = {}  # with the root of its run
         self._memory_mib: dict[int, float] = {}  # as last seen, so a failed query changes no rank
-        self._cpu: dict[ProcessId, tuple[float, float]] = {}
+        self._cpu = CpuMeter()
         self._stats: dict[int, Stat | None] = {}  # each is read once in a census
 
     def count(self, gpus: Sequence[Gpu] | None, now: float) -> Census:
@@ -68,8 +67,8 @@ class RunTracker:
         }
         self._regroup(now)
 
-        cpu_before, self._cpu = self._cpu, {}
-        activity = [self._observe(run, cpu_before, now) for run in list(self._runs.values())]
+        self._cpu.begin_census(now)
+        activity = [self._observe(run, now) for run in list(self._runs.values())]
         annotated = None if gpus is None else [self._annotate(gpu) for gpu in gpus]
         return Census(dict(self._runs), annotated, activity)
 
@@ -115,9 +114,7 @@ class RunTracker:
                 runs[key] = replace(run, started=known.started) if known else run
         self._runs = runs
 
-    def _observe(
-        self, run: LocalRun, cpu_before: dict[ProcessId, tuple[float, float]], now: float
-    ) -> ActivityEvent:
+    def _observe(self, run: LocalRun, now: float) -> ActivityEvent:
         alive = [(rank, stat) for rank in run.ranks if (stat := self._live_stat(rank.id))]
         stats = [stat for _, stat in alive]
         if (effect := sigterm_effect(run, stats)) != run.on_sigterm:
@@ -126,7 +123,7 @@ class RunTracker:
             RankActivity(
                 pid=rank.pid,
                 rank=commands.rank_number(rank),
-                cpu_cores=self._cores(stat, run, cpu_before.get(rank.id)),
+                cpu_cores=self._cpu.cores(stat, without={each.pid for each in run.ranks}),
             )
             for rank, stat in alive
         ]
@@ -140,14 +137,6 @@ class RunTracker:
             ranks=ranks,
             suspended=suspended or bool(root and root.suspended),
         )
-
-    def _cores(self, rank: Stat, run: LocalRun, before: tuple[float, float] | None) -> float | None:
-        """Compilers and scorers are children of the rank, so they count as its work."""
-        others = {each.pid for each in run.ranks}
-        helpers = descendants(rank.id.pid, without=others)
-        used_s, at = rank.cpu_s + sum(each.cpu_s for each in helpers), time.monotonic()
-        self._cpu[rank.id] = (used_s, at)
-        return before and round(max(0, used_s - before[0]) / (at - before[1]), 2)
 
     def _annotate(self, gpu: Gpu) -> Gpu:
         if not gpu.processes:
