@@ -141,7 +141,9 @@ class Engine:
 
     def _judge_run(self, run: Run) -> Iterator[Change]:
         if run.ignored or any(
-            self.alerts.get("node_down", node_key(p.node)) for p in run.live_parts
+            self.cluster.nodes[part.node].behind
+            or self.alerts.get("node_down", node_key(part.node))
+            for part in run.live_parts
         ):
             return
         key, ended = run_key(run.id), run.ended_at is not None

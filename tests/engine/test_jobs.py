@@ -151,6 +151,36 @@ def test_nothing_is_judged_while_a_backlog_drains_but_a_failure_in_it_is_reporte
     assert line.alerts == ["node_down fired", "failed fired", "node_down resolved"]
 
 
+@pytest.mark.parametrize(("resumes", "told"), [(True, []), (False, ["stall fired"])])
+def test_a_run_is_not_judged_through_one_node_while_another_catches_up(resumes, told):
+    line = Timeline({"rules": {"stall": {"after": "5m"}}})
+    waiting, apply, numbers = [], line.engine.apply, count()
+    line.engine.apply = lambda event: (
+        apply(event) if event.node == "gpu2" else waiting.append(event) or []
+    )
+
+    def deliver(most=None):
+        for event in waiting[:most]:
+            line.keep(apply(event.model_copy(update={"stream": "a", "seq": next(numbers)})))
+            line.keep(line.engine.tick(line.now))
+        del waiting[:most]
+
+    lead = line.start(group="ring")
+    deliver()
+    other = line.start(node="gpu2", group="ring")
+    other.logs = False
+    line.play(10, deliver)
+    lead.hang()
+    line.play(280 / 60, deliver)
+    line.play(30 / 60)  # the first node's link is down
+    if resumes:
+        lead.resume()
+    line.play(20 / 60)
+    line.play(10 / 60, lambda: deliver(9))  # all that it saw of the hang
+    line.play(1, deliver)
+    assert line.alerts == told
+
+
 @pytest.mark.parametrize("lag_s", [0, 5], ids=["prompt", "always-late"])
 @pytest.mark.parametrize(("resumes", "told"), [(True, []), (False, ["stall fired"])])
 def test_the_end_of_a_short_backlog_is_not_judged_before_it_has_all_come(lag_s, resumes, told):
