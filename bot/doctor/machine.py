@@ -52,7 +52,7 @@ def _state(folder: Path, setting: str) -> Result:
         return problem_from("state", error)
     if free < _LOW_BYTES:
         text = f"{folder} has only {free >> 20} MiB free."
-        return note("state", text, "Alerts wait while it is full, so make room.")
+        return note("state", text, "Make room: on a full disk, a restart can repeat alerts.")
     return ok("state", f"{folder} can be {'written' if nearest == folder else 'created'}.")
 
 

@@ -11,7 +11,7 @@ from yarl import URL
 from bot.config import Config, split_address
 from bot.doctor.result import Result, note, ok, problem, problem_from
 from bot.http.client import BotError, NoBotError, connect
-from bot.nats.access import bot_access
+from bot.nats.access import bot_access, has_own_settings
 from collectors.config import CollectorSettings
 from collectors.host.lanes import in_thread
 from collectors.link import frames
@@ -35,7 +35,7 @@ async def check_nats(config: Config) -> AsyncIterator[Result]:
         return
     from bot.doctor import nats  # nats-py is an extra
 
-    if server.nats_url or server.nats_user or server.nats_token:
+    if has_own_settings(server):
         async for result in nats.check_as_bot(access):
             yield result
     if collector.uses_nats:

@@ -5,7 +5,7 @@ import resource
 import socket
 import ssl
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from aiohttp import web
@@ -76,7 +76,8 @@ async def on_socket(app: web.Application, path: Path) -> AsyncIterator[None]:
             await web.SockSite(runner, listener).start()
             yield
     finally:
-        path.unlink(missing_ok=True)
+        with suppress(OSError):  # the disk may have turned read-only
+            path.unlink()
 
 
 @asynccontextmanager

@@ -1,9 +1,13 @@
 """Whether the bot listens on NATS, and where."""
 
-from bot.config import Config
+from bot.config import Config, ServerSettings
 from collectors.link.nats.access import Access, Files, SettingNames, collector_access, read_access
 
 _KEYS = ("url", "user", "password", "token", "ca_file", "creds_file", "cert", "key")
+
+
+def has_own_settings(server: ServerSettings) -> bool:
+    return any(getattr(server, f"nats_{key}") for key in _KEYS)
 
 
 def bot_access(config: Config) -> Access | None:
@@ -13,7 +17,7 @@ def bot_access(config: Config) -> Access | None:
     url = server.nats_url.get_secret_value() if server.nats_url else shared
     if url is None:
         return None
-    if not any(getattr(server, f"nats_{key}") for key in _KEYS):
+    if not has_own_settings(server):
         return collector_access(collector)
     ca_file = server.nats_ca_file or (collector.ca_file if shared else None)
     return read_access(

@@ -160,6 +160,15 @@ async def test_a_failing_disk_stops_no_cancel(make_bot, disk, nvml, children, tm
     assert bot.output.count("Cannot record a cancel") == 1
 
 
+async def test_sigterm_on_a_disk_that_has_turned_read_only_is_a_clean_exit(make_bot, disk):
+    bot = make_bot()
+    await disk.start(bot)
+    disk.make_read_only()
+    bot.process.terminate()
+    await until(lambda: bot.process.poll() is not None)
+    assert (bot.process.returncode, "Traceback" in bot.output) == (0, False)
+
+
 @pytest.mark.parametrize("name", ["", "gpuward.db"])
 async def test_state_that_may_not_be_written_is_refused_at_start_up(make_bot, name):
     bot = make_bot()
