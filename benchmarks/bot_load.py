@@ -17,6 +17,7 @@ from benchmarks import measure
 from benchmarks.fleet import AGE_S, GPUS, POLL_S, node_name, store_mature_runs
 from tests.standins.slack.server import SlackStandIn
 from tests.support.lab import free_address
+from tests.support.nats import Servers
 from tests.support.processes import Children, until
 from tests.support.serve import Served, slack_settings
 
@@ -24,17 +25,22 @@ _BETWEEN_ALERTS_S = 1.1  # Slack takes one post a second in a channel
 
 
 @asynccontextmanager
-async def loaded_bot(nodes):
+async def loaded_bot(nodes, nats):
     with tempfile.TemporaryDirectory() as folder, Children() as children:
         async with SlackStandIn() as slack:
             address, began = free_address(), time.time() - AGE_S
+            url = f"http://{address}"
             settings = {"server.listen": address, "server.token": "secret"}
             settings |= {"collector.enabled": False, "alerts.storm_size": 10**6}
+            if nats:
+                servers = Servers(children, Path(folder))
+                url = (await servers.start(settings='authorization { token: "secret" }')).url
+                settings |= {"server.nats_url": url, "server.nats_token": "secret"}
             bot = Served(children, Path(folder), slack_settings(slack) | settings)
             store_mature_runs(bot.state_dir, nodes, began)
             await bot.start()
             await slack.connected()
-            arguments = [f"http://{address}", "secret", nodes, began]
+            arguments = [url, "secret", nodes, began]
             fleet = children.start(
                 [sys.executable, "-m", "benchmarks.fleet", *arguments],
                 stdin=subprocess.PIPE,
@@ -94,10 +100,10 @@ def report(what, seconds, limit_s):
     )
 
 
-async def main(nodes, seconds, alerts):
-    async with loaded_bot(nodes // 10) as (bot, _, _):
+async def main(nodes, seconds, alerts, nats):
+    async with loaded_bot(nodes // 10, nats) as (bot, _, _):
         small = await core_share(bot, nodes // 10, seconds) / (nodes // 10)
-    async with loaded_bot(nodes) as (bot, slack, fleet):
+    async with loaded_bot(nodes, nats) as (bot, slack, fleet):
         ratio = await core_share(bot, nodes, seconds) / nodes / small
         print(f"  a GPU costs {ratio:.2f} times as much ({measure.verdict(ratio <= 1.3)})")
         # At random moments, so that they meet the bot's pauses as people's commands would.
@@ -114,4 +120,5 @@ if __name__ == "__main__":
     parser.add_argument("--nodes", type=int, default=2048)
     parser.add_argument("--seconds", type=float, default=60, help="for which CPU time is read")
     parser.add_argument("--alerts", type=int, default=100, help="and twice as many commands")
+    parser.add_argument("--nats", action="store_true", help="through a nats-server")
     asyncio.run(main(**vars(parser.parse_args())))

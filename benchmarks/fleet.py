@@ -18,14 +18,14 @@ from bot.store.database import open_database
 from bot.store.records import Store
 from collectors import events
 from collectors.config import CollectorSettings
-from collectors.link.websocket import WebSocketLink
+from collectors.link.choose import choose_link
 
 GPUS = 8
 POLL_S = 10
 AGE_S = 4 * 3600  # by then a run's history and speeds are full
 _POLLS_PER_SAVE = 60
 _POLLS_PER_DESCRIPTION = 6
-_BETWEEN_MESSAGES_S = 0.01
+_DRIVER_S = 0.1  # the heartbeat does not wait for the driver's answer
 
 
 def node_name(number):
@@ -57,7 +57,7 @@ class SimulatedNode:
             files += [
                 self._event(events.CheckpointEvent, now, run=run, step=step, complete=True, **save)
             ]
-        return [beat], sample, files
+        return [beat], [*sample, *files]
 
     def gpus(self, now, xids=()):
         gpus = [
@@ -129,7 +129,7 @@ async def _report(node, link, offset_s):
             for event in message:
                 await link.publish(event)
             connected = connected or asyncio.create_task(link.run(None))
-            await asyncio.sleep(_BETWEEN_MESSAGES_S)
+            await asyncio.sleep(_DRIVER_S)
         if connected.done():
             connected.result()
         due += POLL_S
@@ -139,7 +139,7 @@ async def _report(node, link, offset_s):
 async def _load(url, token, size, began):
     nodes = [SimulatedNode(number, began) for number in range(size)]
     settings = CollectorSettings(bot_url=url, token=token)
-    links = [WebSocketLink(settings.model_copy(update={"node": n.name}), time.time) for n in nodes]
+    links = [choose_link(settings.model_copy(update={"node": n.name}), time.time) for n in nodes]
     async with asyncio.TaskGroup() as group:
         for number in range(size):
             group.create_task(_report(nodes[number], links[number], POLL_S * number / size))

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 BATCH_BYTES = 2**18
 FLUSH_POLL_S = 0.05
 _LONGEST_WAIT_S = 20.0
+_GATHER_S = 0.03
 
 
 class RemoteLink:
@@ -44,6 +45,11 @@ class RemoteLink:
         if self._backlog.dropped:
             self._redial.say_once("full", "The backlog is full. Dropping its oldest readings.")
         self._has_news.set()
+
+    async def _wait_for_news(self) -> None:
+        """And then for the rest of that poll's events, since each message costs both ends."""
+        await self._has_news.wait()
+        await asyncio.sleep(_GATHER_S)
 
     def _hello(self) -> Hello:
         return Hello(

@@ -21,7 +21,6 @@ from collectors.settings import ConfigError
 Socket = aiohttp.ClientWebSocketResponse[bool]
 
 _CLOSE_S = 0.5
-_GATHER_S = 0.03  # for the rest of a poll's events: each message costs both ends
 _BROKEN = (aiohttp.ClientError, OSError)
 
 
@@ -120,8 +119,7 @@ class WebSocketLink(RemoteLink):
                 await link.send_bytes(batch)
                 await asyncio.sleep(0)  # a long backlog must not hold up requests
             lines = []
-            await self._has_news.wait()
-            await asyncio.sleep(_GATHER_S)
+            await self._wait_for_news()
 
     def _report(self, error: Exception) -> None:
         if isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 401:

@@ -107,7 +107,7 @@ class NatsLink(RemoteLink):
             heed_cancellation()
             self._has_news.clear()
             if not self._backlog and not self._to_recall:
-                await self._has_news.wait()
+                await self._wait_for_news()
                 continue
             try:
                 await self._send_oldest(session)
