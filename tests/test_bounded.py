@@ -81,6 +81,23 @@ def test_a_large_cluster_is_stored_in_parts_that_can_each_be_restored(database):
     assert snapshots.due_at == START + 60
 
 
+@pytest.mark.parametrize("with_a_change", [False, True])
+def test_no_node_is_stored_ahead_of_a_run_on_it(database, with_a_change):
+    """After a restart, the events that the node's record covers are dropped as repeats."""
+    line, store = Timeline(), Store(database)
+    _, second = (line.start(node=node, group="both") for node in ("gpu1", "gpu2"))
+    neighbour, cluster = line.start("other", node="gpu2"), line.engine.cluster
+    store.snapshot(cluster, line.now)
+    line.end(second, "failed", stream="life", seq=7)
+    if with_a_change:
+        store.commit([cluster.runs[neighbour.id]], cluster, line.now)
+    else:
+        store.save_nodes(cluster, {"gpu2"})
+    restored = Engine(line.config, line.now, store.load()).cluster
+    assert restored.nodes["gpu2"].last_seq("life") == 7
+    assert [part.outcome for part in restored.runs["gpu1-train"].parts] == [None, "failed"]
+
+
 async def test_a_bot_that_cannot_store_stops_judging_and_loses_nothing(database, monkeypatch):
     def refuse(*_):
         refusals.append(1)

@@ -89,7 +89,7 @@ class Store:
                     self._db.execute("REPLACE INTO alerts VALUES (?, ?, ?)", row)
                     runs.add(alert.subject.run)
                     nodes.update(alert.subject.nodes)
-            self._save_subjects(cluster, runs, nodes)
+            self._save_subjects(cluster, nodes, runs)
             if board:
                 self._db.execute("REPLACE INTO board VALUES (1, ?)", (_encode(board),))
 
@@ -101,10 +101,9 @@ class Store:
         self.expire(now)
 
     def save_nodes(self, cluster: Cluster, names: Collection[str]) -> None:
-        """A part of a snapshot. A run goes with its first node, until `commit` stores its end."""
-        unended = (run for run in cluster.runs.values() if not run.concluded)
+        """A part of a snapshot."""
         with self._db:
-            self._save(cluster, names, [run for run in unended if run.parts[0].node in names])
+            self._save_subjects(cluster, names)
 
     def tidy(self, cluster: Cluster) -> None:
         """Add up the usage, and forget the nodes and runs that the cluster has forgotten."""
@@ -150,10 +149,14 @@ class Store:
         theirs = (e for e in entries if people is None or e.who in people or e.owner in people)
         return list(islice(theirs, most))
 
-    def _save_subjects(self, cluster: Cluster, runs: set[str | None], names: set[str]) -> None:
+    def _save_subjects(
+        self, cluster: Cluster, names: Collection[str], run_ids: Iterable[str | None] = ()
+    ) -> None:
         """The nodes' other runs too: a node's record says which events have been applied."""
-        keys = runs.union(*(cluster.nodes[name].runs for name in names if name in cluster.nodes))
-        self._save(cluster, names, [cluster.runs[key] for key in keys if key in cluster.runs])
+        unended = (run for run in cluster.runs.values() if not run.concluded) if names else ()
+        keys = {run.id for run in unended for part in run.parts if part.node in names}
+        keys.update(key for key in run_ids if key in cluster.runs)
+        self._save(cluster, names, [cluster.runs[key] for key in keys])
 
     def _save(self, cluster: Cluster, names: Iterable[str], runs: Collection[Run]) -> None:
         names = set(names)
