@@ -45,6 +45,11 @@ class Followed:
     def view(self) -> View:
         return self.watcher.view if self.subject.owner.within_reach else _OUT_OF_REACH
 
+    def abandon(self) -> None:
+        self.ended = True
+        if self.reading:
+            self.reading.cancel()
+
 
 class FollowedRuns:
     def __init__(
@@ -62,7 +67,12 @@ class FollowedRuns:
     def update(self, runs: Mapping[str, Subject]) -> list[RunEvent]:
         """Take the latest census. Returns the descriptions that are due."""
         for key, run in runs.items():
-            if key not in self.live:
+            known = self.live.get(key)
+            # Its lane keeps the rights that it began with, so an exec can never gain it any.
+            if known and not known.ended and known.subject.owner.uid == 0 != run.owner.uid:
+                known.abandon()  # what root could open is not for its new owner to see
+                known = None
+            if known is None:
                 watcher = RunWatcher(self._node, self._patterns)
                 self.live[key] = Followed(run, watcher, Lane(run.owner))
             self.live[key].subject = run
@@ -119,8 +129,7 @@ class FollowedRuns:
 
     def close(self) -> None:
         for followed in self.live.values():
-            if followed.reading:
-                followed.reading.cancel()
+            followed.abandon()
 
     async def _finish(self, followed: Followed) -> None:
         run, watcher = followed.subject, followed.watcher

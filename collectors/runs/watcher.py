@@ -124,8 +124,9 @@ class RunWatcher:
         head = Head(time=now, node=self._node, run=subject.id, historic=False)
         if not self.view.logs:  # it may have come and gone between two searches
             self._search(subject, now)
+        events = [*self._log_events(head)] if self._logs.poll() else []
         self._logs.poll(final=True)
-        events = [*self._log_events(head), *self._file_events(subject, head, Shared())]
+        events += [*self._log_events(head, final=True), *self._file_events(subject, head, Shared())]
         self._last_lines = self._logs.tail(_TAIL_LINES)
         self._logs.close()
         return [*events, self._ending(subject, head)]
@@ -150,7 +151,8 @@ class RunWatcher:
         self._hooked = clues.hooked
         self._folders.note(clues)
 
-    def _log_events(self, head: Head) -> Iterator[Event]:
+    def _log_events(self, head: Head, *, final: bool = False) -> Iterator[Event]:
+        """`final`: unfinished lines now count whole, which is no sign that the run carried on."""
         before, now = self.reading, self._logs.reading
         self.reading = now
         for epoch, seconds in _new_epochs(before, now):
@@ -160,7 +162,7 @@ class RunWatcher:
         # By their text, since NaN is not equal to itself.
         if moved := repr(_position(now)) != repr(_position(before)):
             # A bar is drawn once more on the way out, which its own log's reader knows.
-            self._error_stands &= self._logs.lead_has_error
+            self._error_stands &= final or self._logs.lead_has_error
             yield ProgressEvent(
                 **head,
                 step=now.step,

@@ -1,13 +1,19 @@
 """Following runs' files poll by poll, on a supplied clock."""
 
 import asyncio
+import subprocess
 import time
 from dataclasses import replace
 
 import pytest
 
+from collectors.events import Gpu, GpuProcess, Job
+from collectors.host.processes import read_process
 from collectors.runs.afar import FileSubject, Hints
 from collectors.runs.followed import FollowedRuns
+from collectors.runs.locate import ProcessSubject
+from collectors.runs.tracker import RunTracker
+from tests.support.processes import NOBODY, needs_root, until
 
 
 class Node:
@@ -89,3 +95,46 @@ async def test_once_a_second_run_writes_to_a_log_its_steps_are_neithers(node):
     node.write("train.log", "step 2 loss 1.9")
     assert [event for event in await node.poll() if event.type == "progress"] == []
     assert all("Other runs write" in each.view.blind_spots[0] for each in node.runs.live.values())
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "outcome"), [("", "failed"), ("\rstep 3 loss 1.8", "unknown")]
+)
+async def test_only_new_progress_clears_an_error_in_another_log(node, afterwards, outcome):
+    out, err = node.folder / "job.out", node.folder / "job.err"
+    out.write_text("step 1 loss 2.0")
+    err.touch()
+    job = Job(id="7", user="ana", state="running", logs=[str(out), str(err)])
+    node.subjects["a"] = FileSubject("a", node.now - 1, job)
+    await node.poll()
+    out.write_text("step 1 loss 2.0\rstep 2 loss 1.9")  # its last number counts only at the end
+    node.write("job.err", "torch.OutOfMemoryError: CUDA out of memory.")
+    await node.poll()
+    out.write_text(f"step 1 loss 2.0\rstep 2 loss 1.9{afterwards}")
+    del node.subjects["a"]
+    assert (await node.poll())[-1].outcome == outcome
+
+
+@needs_root
+async def test_a_run_that_gives_up_root_is_read_with_its_new_rights(node, children):
+    async def look():
+        gpu = Gpu(index=0, uuid="GPU-0", processes=[GpuProcess(pid=child.pid, mem_mib=9000)])
+        runs = tracker.count([gpu], node.now).runs
+        node.subjects = {key: ProcessSubject(run) for key, run in runs.items()}
+        await node.poll(after_s=60)
+        (followed,) = node.runs.live.values()
+        return followed.subject.owner.uid, await followed.lane.run(followed.watcher.tail)
+
+    as_nobody = f"setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups sleep 600"
+    child = children.start(
+        f"read go; exec {as_nobody}",
+        env={"GPUWARD_LOG": str(node.folder / "private.log")},
+        stdin=subprocess.PIPE,
+    )
+    tracker = RunTracker("gpu1", in_jobs=False)
+    node.write("private.log", "for root alone")
+    (node.folder / "private.log").chmod(0o600)
+    assert await look() == (0, ["for root alone"])
+    child.stdin.close()
+    await until(lambda: read_process(child.pid).comm == "sleep")
+    assert await look() == (NOBODY, [])
