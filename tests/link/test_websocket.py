@@ -10,6 +10,7 @@ import pytest
 
 from bot.state import admission
 from collectors.events import Job, JobsEvent, ProgressEvent, RunEndedEvent, RunEvent
+from collectors.link import remote
 from collectors.link.base import TurnedAwayError
 from collectors.requests import Answer, BaseRequest, Glimpse, Peek
 from collectors.settings import ConfigError
@@ -191,6 +192,7 @@ async def test_a_token_that_stops_working_is_mentioned_and_tried_again(hub, dial
 async def test_a_collector_that_sends_too_fast_is_read_more_slowly(hub, dial, monkeypatch):
     monkeypatch.setattr(admission, "MESSAGES_PER_S", 50)
     monkeypatch.setattr(admission, "BURST_S", 0.1)
+    monkeypatch.setattr(remote, "_GATHER_S", 0)  # a message for each event
     link = dial()
     await connected(hub)
     began = time.monotonic()
