@@ -18,13 +18,20 @@ app = typer.Typer(
 
 ConfigFile = Annotated[
     Path | None,
-    typer.Option("--config", metavar="FILE", help="Default: ~/.config/gpuward/config.toml."),
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help="Default: $GPUWARD_CONFIG, ~/.config/gpuward/config.toml or /etc/gpuward/config.toml.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BotUrl = Annotated[
-    str | None, typer.Option("--url", help="A bot on another machine; needs server.admin_token.")
+    str | None,
+    typer.Option(
+        "--url", metavar="URL", help="A bot on another machine; needs server.admin_token."
+    ),
 ]
-RunName = Annotated[str, typer.Argument(help="A job id, node:pid, a pid or a name.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A job id, node:pid, a pid or a name.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -62,7 +69,7 @@ def serve(
 
 @app.command()
 def demo(config: ConfigFile = None) -> None:
-    """Show a stall, a slowdown, a clash and a cancel, on simulated GPUs."""
+    """Show alerts and a cancel on simulated GPUs."""
     from bot.cli import running
 
     running.demo(config)
@@ -71,7 +78,7 @@ def demo(config: ConfigFile = None) -> None:
 @app.command()
 def gpus(
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN|NODE|SUBCOMMAND]...", help="Try `help`.")
+        list[str] | None, typer.Argument(metavar="RUN|NODE|SUBCOMMAND", help="Try `help`.")
     ] = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
@@ -86,7 +93,7 @@ def gpus(
 @app.command()
 def cancel(
     run: RunName = "",
-    save: Annotated[bool, typer.Option("--save", help="Save and cancel, without asking.")] = False,
+    save: Annotated[bool, typer.Option("--save", help="Save and cancel.")] = False,
     after_checkpoint: Annotated[
         bool, typer.Option("--after-checkpoint", help="Cancel after the next checkpoint.")
     ] = False,
@@ -95,7 +102,7 @@ def cancel(
     as_json: AsJson = False,
     url: BotUrl = None,
 ) -> None:
-    """Ask the running bot to stop a run. Shows what would stop, and asks how."""
+    """Ask the running bot to stop a run. Unless given a way, it asks for one."""
     from bot.cli import asking
 
     ways = {"save": save, "next_checkpoint": after_checkpoint, "now": now}
@@ -109,10 +116,10 @@ def cancel(
 def scan(
     hosts: Annotated[
         list[str] | None,
-        typer.Argument(metavar="HOST...", help="Such as 'gpu[01-16]'. Default: ssh.hosts."),
+        typer.Argument(metavar="HOST", help="Such as 'gpu[01-16]'. Default: ssh.hosts."),
     ] = None,
     samples: Annotated[int, typer.Option(metavar="N", min=1, help="Readings of each host.")] = 3,
-    interval: Annotated[str, typer.Option(metavar="DURATION", help="Between readings.")] = "1s",
+    interval: Annotated[str, typer.Option(metavar="TIME", help="Between readings.")] = "1s",
     scheduler_host: Annotated[
         str | None, typer.Option(metavar="HOST", help="Run the scheduler's commands there.")
     ] = None,
@@ -125,7 +132,7 @@ def scan(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show who uses which GPUs on other hosts, through ssh, with no bot."""
+    """Show who uses other hosts' GPUs, through ssh. It needs no bot."""
     from bot.cli import scanning
 
     scheduler = scanning.SchedulerOptions(scheduler_host, scheduler_path, scheduler_env or ())
@@ -149,9 +156,16 @@ def watch(
     interval: Annotated[
         str | None, typer.Option(metavar="TIME", help="Default: collector.interval.")
     ] = None,
-    run_name: Annotated[str | None, typer.Option(envvar="GPUWARD_RUN_NAME")] = None,
+    run_name: Annotated[
+        str | None, typer.Option(metavar="NAME", envvar="GPUWARD_RUN_NAME", help="What to call it.")
+    ] = None,
     stall_after: Annotated[
-        str | None, typer.Option(metavar="TIME", envvar="GPUWARD_STALL_AFTER")
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            envvar="GPUWARD_STALL_AFTER",
+            help="This long without progress is a stall.",
+        ),
     ] = None,
     keep_under: Annotated[
         str | None,
@@ -193,7 +207,7 @@ def inspect(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what gpuward understands of a log, an output folder or a process."""
+    """Show what is understood of a log, a folder or a process."""
     from bot.cli import inspection
 
     inspection.show(target, config, as_json=as_json)
@@ -201,11 +215,13 @@ def inspect(
 
 @app.command()
 def replay(
-    trace: Annotated[Path, typer.Argument(help="Events as JSON Lines, from `serve --record`.")],
+    trace: Annotated[
+        Path, typer.Argument(metavar="TRACE", help="Events as JSON Lines, from `serve --record`.")
+    ],
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run the rules over recorded events, to try settings on your own history."""
+    """Run the rules over recorded events, to try settings."""
     from bot.cli import reports
 
     reports.replay(trace, config, as_json=as_json)
@@ -239,7 +255,7 @@ def doctor(
 
 @app.command()
 def hook(config: ConfigFile = None) -> None:
-    """Print a small module that lets a home-made training loop save on SIGTERM."""
+    """Print a module that lets your own loop save on SIGTERM."""
     from bot.hook import source
 
     print(source(), end="")
