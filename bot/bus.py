@@ -10,11 +10,13 @@ from bot.cancel.machine import REQUEST_LIFE_S
 from bot.cancel.record import Dispatch
 from bot.clock import Clock
 from bot.engine import Change, Engine
+from bot.state.admission import no_room_for
 from bot.store.recording import Recorder
 from bot.store.records import Store
 from bot.store.snapshots import Snapshots
 from collectors.events import Event
 from collectors.link.base import Ask
+from collectors.link.peer import bots_objection
 from collectors.requests import Answer, Request
 
 log = logging.getLogger(__name__)
@@ -66,6 +68,13 @@ class Bus:
         """Whether one is connected or ever was, so that nobody else may speak for the node."""
         known = self.engine.cluster.nodes.get(node)
         return node in self.collectors or (known is not None and known.source != "publisher")
+
+    def objection_to(self, node: str) -> str | None:
+        """Why a link may not give this name, which it does not hold, to a collector."""
+        cluster = self.engine.cluster
+        known = cluster.nodes.get(node)
+        attached, source = node in self.collectors, known.source if known else None
+        return bots_objection(node, attached=attached, source=source) or no_room_for(node, cluster)
 
     async def run(self) -> None:
         cluster = self.engine.cluster

@@ -19,13 +19,14 @@ from collectors.requests import (
     Glimpse,
     Peek,
     Prepare,
+    RefusedError,
     Request,
     Signal,
 )
 from collectors.runs.commands import rank_number
 from collectors.runs.followed import Followed, FollowedRuns
-from collectors.runs.watcher import View
-from collectors.stop import RefusedError, Stopper
+from collectors.runs.view import View
+from collectors.stop import Stopper
 
 _MOST_STACKS = 16
 

@@ -100,3 +100,7 @@ class Answer(Record):
     status: StopStatus | None = None
     glimpse: Glimpse | None = None
     job_over: bool | None = None
+
+
+class RefusedError(Exception):
+    """The request will not be carried out. The text says why."""

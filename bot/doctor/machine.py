@@ -11,13 +11,11 @@ from pathlib import Path
 from bot.config import Config
 from bot.doctor.result import Result, counted, listed, note, ok, problem, problem_from
 from bot.doctor.rights import check_rights
-from bot.store.database import StateError
+from bot.store.database import DATABASE, StateError
 from bot.store.messages import remembered_channels
 from collectors.gpus.source import NvmlSource, Sample
 from collectors.host.lanes import in_thread
 from collectors.host.owners import user_name
-
-DATABASE = "gpuward.db"
 
 _LOW_BYTES = 100 * 2**20
 _DRIVER_MENDS = {

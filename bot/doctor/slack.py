@@ -9,13 +9,12 @@ import aiohttp
 
 from bot.cards import Card
 from bot.config import Config, SlackSettings
-from bot.doctor.machine import DATABASE
 from bot.doctor.people import check_people
 from bot.doctor.result import Result, note, ok, problem
 from bot.slack.api import Json, RateLimitedError, RefusedError, SlackApi, SlackError, proxy_for
 from bot.slack.blocks import render
 from bot.slack.manifest import manifest
-from bot.store.database import StateError
+from bot.store.database import DATABASE, StateError
 from bot.store.messages import remembered_channels
 from collectors.host.lanes import in_thread
 

@@ -9,10 +9,10 @@ from aiohttp import WSMsgType, web
 
 from bot.bus import Bus
 from bot.cards import harmless
-from bot.state.admission import Pace, no_room_for, own_events
+from bot.state.admission import Pace, own_events
 from collectors.link import frames
 from collectors.link.frames import Frame, Hello, Ping, Pong, Refused, Result
-from collectors.link.peer import UNREADABLE, Peer, bots_objection
+from collectors.link.peer import UNREADABLE, Peer
 
 log = logging.getLogger(__name__)
 
@@ -113,10 +113,7 @@ class Collectors:
             if objection := await holder.objection_to(hello):
                 return harmless(objection)
             self._release(holder)
-        node, cluster = hello.node, self._bus.engine.cluster
-        known = cluster.nodes.get(node)
-        attached, source = node in self._bus.collectors, known.source if known else None
-        return bots_objection(node, attached=attached, source=source) or no_room_for(node, cluster)
+        return self._bus.objection_to(hello.node)
 
     async def _serve(self, connection: _Connection, arrived: float) -> None:
         self._connected[connection.hello.node] = connection

@@ -18,7 +18,7 @@ from bot.config import ServerSettings, split_address
 from bot.http.routes import Door, make_app
 from bot.http.sockets import short_name
 from bot.http.tls import serving_context
-from bot.store.database import stored_token
+from bot.store.tokens import stored_token
 from collectors.settings import ConfigError
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,11 @@ from nats.aio.msg import Msg
 
 from bot.bus import Bus
 from bot.cards import harmless
-from bot.state.admission import no_room_for
 from collectors.link import frames
 from collectors.link.frames import Call, Hello, Pong, Refused, Result, parse_frame
 from collectors.link.nats import wire
 from collectors.link.nats.session import BROKEN
-from collectors.link.peer import UNREADABLE, Peer, bots_objection
+from collectors.link.peer import UNREADABLE, Peer
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +56,7 @@ class Collectors:
 
     def objection(self, node: str) -> str | None:
         """Why nobody on NATS may speak for this node."""
-        if node in self._peers:
-            return None
-        cluster = self._bus.engine.cluster
-        known = cluster.nodes.get(node)
-        attached, source = node in self._bus.collectors, known.source if known else None
-        return bots_objection(node, attached=attached, source=source) or no_room_for(node, cluster)
+        return None if node in self._peers else self._bus.objection_to(node)
 
     async def _take_hello(self, message: Msg) -> None:
         if self._is_over or len(self._greetings) >= _MOST_GREETINGS:

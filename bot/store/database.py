@@ -1,9 +1,8 @@
-"""Opening the state folder."""
+"""Locking the state folder, and opening its database."""
 
 import fcntl
 import logging
 import os
-import secrets
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,6 +13,8 @@ from bot.store.reserve import NO_ROOM, write_error
 from bot.store.schema import latest_version, upgrade_from
 
 log = logging.getLogger(__name__)
+
+DATABASE = "gpuward.db"
 
 _COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
               WHERE t.type = 'table'"""
@@ -26,7 +27,7 @@ class StateError(Exception):
 @contextmanager
 def open_database(state_dir: Path) -> Iterator[Database]:
     """The database, brought up to date, with the folder locked against a second bot."""
-    path = state_dir / "gpuward.db"
+    path = state_dir / DATABASE
     with _locked(state_dir):
         _create(path)
         with closing(Database(path)) as database:
@@ -128,18 +129,3 @@ def _upgrade(database: Database) -> None:
         model.executescript(upgrade_from(0))
         if not set(model.execute(_COLUMNS)) <= set(database.inspect(_COLUMNS)):
             raise sqlite3.DatabaseError("a table or a column is missing")
-
-
-def stored_token(state_dir: Path, name: str) -> str:
-    """A secret that is generated on first use, and kept in a file that only we can read."""
-    path = state_dir / name
-    try:
-        if not path.exists() or not path.read_text().strip():
-            handle = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-            with os.fdopen(handle, "w") as file:
-                print(secrets.token_urlsafe(32), file=file)
-        return path.read_text().strip()
-    except OSError as error:
-        raise StateError(
-            f"Cannot keep a token in {path}: {error.strerror}. Mend that, or set server.{name}."
-        ) from None

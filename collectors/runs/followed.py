@@ -12,7 +12,8 @@ from collectors.host.lanes import Lane
 from collectors.runs.clues import Subject
 from collectors.runs.local import LocalRun
 from collectors.runs.locate import ProcessSubject
-from collectors.runs.watcher import RunWatcher, Shared, View
+from collectors.runs.view import Shared, View
+from collectors.runs.watcher import RunWatcher
 
 log = logging.getLogger(__name__)
 

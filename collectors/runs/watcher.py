@@ -1,9 +1,7 @@
 """Reading one run's files into events. Call it in a `Lane` that has the owner's rights."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 from collectors.checkpoints.final_metrics import read_final_metrics
@@ -22,10 +20,11 @@ from collectors.events import (
 )
 from collectors.host.files import printable
 from collectors.logs.reading import Fault, Reading
-from collectors.runs.clues import FileId, Subject
+from collectors.runs.clues import Subject
 from collectors.runs.folders import OutputFolders
 from collectors.runs.logset import LogSet
 from collectors.runs.outcome import outcome_of
+from collectors.runs.view import Shared, View
 
 _LONGEST_SEARCH_GAP_S = 60.0
 _TAIL_LINES = 25
@@ -51,37 +50,6 @@ class Head(TypedDict):
     node: str
     run: str
     historic: bool
-
-
-@dataclass(frozen=True)
-class View:
-    """What can be seen of a run. It is replaced whole, so other threads may read it."""
-
-    logs: dict[FileId, str] = field(default_factory=dict)
-    guessed_logs: frozenset[FileId] = frozenset()  # of those, the ones only found near its output
-    output_dirs: tuple[Path, ...] = ()
-    foreign_dirs: tuple[Path, ...] = ()
-    claims: tuple[Path, ...] = ()
-    blind_spots: tuple[str, ...] = ()
-    trainer: str | None = None
-    log_in_doubt: bool = False
-
-
-@dataclass(frozen=True)
-class Shared:
-    """What other live runs use."""
-
-    logs: Collection[FileId] = ()  # that they write to
-    guessed_logs: Collection[FileId] = ()
-    folders: Collection[Path] = ()
-
-    @classmethod
-    def of(cls, views: Sequence[View]) -> "Shared":
-        return cls(
-            logs={key for view in views for key in view.logs if key not in view.guessed_logs},
-            guessed_logs={key for view in views for key in view.guessed_logs},
-            folders={folder for view in views for folder in (*view.claims, *view.output_dirs)},
-        )
 
 
 class RunWatcher:

@@ -5,7 +5,8 @@ import time
 import pytest
 
 from collectors.host.owners import Owner
-from collectors.stop import Plan, Plans, RefusedError
+from collectors.plans import Plan, Plans
+from collectors.requests import RefusedError
 
 PREPARED = Plan(owner=Owner(1, 1, ()), at=time.time())
 SIGNALLED = PREPARED.model_copy(update={"signalled": True})
