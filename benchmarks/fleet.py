@@ -5,6 +5,7 @@ standard input makes that node report a GPU fault at once.
 """
 
 import asyncio
+import gc
 import random
 import resource
 import sys
@@ -148,5 +149,6 @@ async def _load(url, token, size, began):
 
 
 if __name__ == "__main__":
+    gc.disable()  # with every node in one process, its pauses would be timed as the bot's
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.run(_load(sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4])))
