@@ -7,6 +7,7 @@ import os
 import subprocess
 import time
 import uuid
+from collections import defaultdict
 from contextlib import suppress
 
 import psutil
@@ -33,20 +34,24 @@ class Children:
 
     def __exit__(self, *_):
         running = [child.pid for child in self._started if child.poll() is None]
-        doomed = {}
-        for process in psutil.process_iter():
-            if process.pid in doomed:
-                continue
+        doomed, others_by_parent = [], defaultdict(list)
+        for process in psutil.process_iter():  # once: each `children()` would walk them all again
             with suppress(psutil.Error):
-                if process.pid in running or process.environ().get("TEST_CHILD_OF") == self._mark:
-                    # One that clears its environment is found only through its parent.
-                    doomed |= {each.pid: each for each in (process, *process.children(True))}
-        for process in doomed.values():
+                ours = process.pid in running or self._has_marked(process)
+                (doomed if ours else others_by_parent[process.ppid()]).append(process)
+        for process in doomed:
+            # One that clears its environment is found only through its parent.
+            doomed.extend(others_by_parent.pop(process.pid, ()))
             with suppress(psutil.Error):
                 process.kill()
         for child in self._started:
             child.kill()
             child.wait()
+
+    def _has_marked(self, process):
+        with suppress(psutil.AccessDenied):
+            return process.environ().get("TEST_CHILD_OF") == self._mark
+        return False
 
     def start(self, command, *, log=None, env=None, **options):
         """`command` is a list, or a line for bash. `log` takes its stdout and stderr."""
