@@ -170,19 +170,19 @@ def test_a_bind_mount_is_named_by_its_source_and_a_tmpfs_through_proc(contain, t
 @needs_root
 @pytest.mark.parametrize("enter", ["pivot_root . old; exec", "exec chroot ."])
 def test_paths_under_another_root(contain, tmp_path, enter):
-    for name in ("data", "image/work", "image/mnt", "image/old"):
+    for name in ("data", "image/project", "image/mnt", "image/old"):
         (tmp_path / name).mkdir(parents=True)
-    (tmp_path / "image/work/link").symlink_to("/mnt")
+    (tmp_path / "image/project/link").symlink_to("/mnt")
     lines = f"""
         mount --bind image image; mount --bind data image/mnt; cd image
         for each in bin lib lib64 usr; do
             if [ -d /$each ]; then mkdir $each; mount --bind -o ro /$each $each; fi
         done
-        {enter} /bin/sh -c 'cd /work; echo ready; exec /bin/sleep 600'
+        {enter} /bin/sh -c 'cd /project; echo ready; exec /bin/sleep 600'
     """
     pid = contain(lines, cwd=tmp_path)
-    assert as_seen_by(pid, "/work/not/yet") == tmp_path / "image/work/not/yet"
-    assert as_seen_by(pid, "out") == tmp_path / "image/work/out"
+    assert as_seen_by(pid, "/project/not/yet") == tmp_path / "image/project/not/yet"
+    assert as_seen_by(pid, "out") == tmp_path / "image/project/out"
     assert as_seen_by(pid, "/mnt/out") == tmp_path / "data/out"
     assert as_seen_by(pid, "link/out") == tmp_path / "data/out"
-    assert as_seen_by(pid, str(Path(f"/proc/{pid}/cwd").readlink())) == tmp_path / "image/work"
+    assert as_seen_by(pid, str(Path(f"/proc/{pid}/cwd").readlink())) == tmp_path / "image/project"
