@@ -76,7 +76,7 @@ def _of_folder(folder: Path, patterns: Sequence[str]) -> Json:
     below = sorted((log for path in others for log in log_at(path)), key=lambda log: -log.written)
     logs = [*logs_in(folder), *below][:_MOST_LOGS]
     readings = [read_file(log.path, patterns) for log in logs]
-    telling = (each for each in readings if each.step is not None or each.epoch is not None)
+    telling = (each for each in readings if each.shows_progress)
     found = _of_reading(next(telling, Reading())) | _of_checkpoints(checkpoints)
     saved = [each for each in checkpoints if each.complete and each.step is not None]
     if found["step"] is None and saved:

@@ -14,11 +14,13 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from collectors.units import MIB
+
 log = logging.getLogger(__name__)
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
-_SPARE_BYTES = 2 << 20
+_SPARE_BYTES = 2 * MIB
 _TRIAL_BYTES = 8192  # too many to be kept in an inode
 _SHARE_OF_FREE = 4  # it must not itself be what fills the disk
 

@@ -38,6 +38,10 @@ class Reading:
     side_work: int = 0  # rises when an evaluation, or any other counter but training's, advances
     trainer: Trainer | None = None
 
+    @property
+    def shows_progress(self) -> bool:
+        return self.step is not None or self.epoch is not None
+
 
 def latest_metrics(known: Mapping[str, float], new: Mapping[str, float]) -> dict[str, float]:
     """Of a long report the first few are kept, since the main figures come first."""

@@ -49,7 +49,7 @@ class LogSet:
             return logs
         logs.sort(key=_standing)
         own = [log for log in logs if not log.file.guessed]
-        tell = any(log.reading.step is not None or log.reading.epoch is not None for log in own)
+        tell = any(log.reading.shows_progress for log in own)
         return own if tell else logs
 
     @property

@@ -106,7 +106,7 @@ class RunWatcher:
         """Often while the run is new and its files are appearing; less so once it is training."""
         if self._attached_at is None:
             return True
-        training = self.reading.step is not None or self.reading.epoch is not None
+        training = self.reading.shows_progress
         began, self._training = training and not self._training, training
         gap_s = (self._searched_at - self._attached_at) * (1 if training else 0.1)
         return began or now >= self._searched_at + min(gap_s, _LONGEST_SEARCH_GAP_S)
