@@ -9,12 +9,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from collectors.checkpoints.scan import Checkpoint, CheckpointScanner
+from collectors.runs.authorship import Authorship
 from collectors.runs.clues import Clues, Subject
 
 _MOST_FOLDERS = 4
 _MOST_FOREIGN = 200
-# Ranks on other nodes write most of a sharded checkpoint.
-_SHARDED = 8
 
 
 class OutputFolders:
@@ -28,8 +27,7 @@ class OutputFolders:
         self._neighbours: object = None  # what `_crowded` and `foreign` were last drawn from
         self._scanner, self._searcher = CheckpointScanner(), CheckpointScanner()
         self._seen: dict[Path, Checkpoint] | None = None
-        self._bytes_written: int | None = None
-        self._step: int | None = None
+        self._authorship = Authorship()
 
     @property
     def known(self) -> list[Path]:
@@ -80,40 +78,21 @@ class OutputFolders:
     def _look_around(self, subject: Subject, step: int | None) -> None:
         found = self._searcher.scan(self._search, since=subject.started, without=self.foreign)
         before, self._seen = self._seen, {each.path: each for each in found}
-        written_before, written = self._bytes_written, subject.bytes_written()
-        step_before, self._step, self._bytes_written = self._step, step, written
+        written = subject.bytes_written()
+        self._authorship.note(step, written)
         if before is None:  # the other runs may not have been looked at yet
             return
         if not self._crowded and not subject.in_job:
             ours = [each for each in found if written is None or 2 * written >= each.size_bytes]
             self._adopt([each.path.parent for each in ours])
             return
-        wrote = None if written is None or written_before is None else written - written_before
-        steps = None if step is None or step_before is None else range(step_before - 1, step + 2)
         likely = {
             each.path.parent
             for each in found
-            if _fits(each, before.get(each.path), steps, wrote, subject)
+            if self._authorship.is_likely(each, before.get(each.path), in_job=subject.in_job)
         }
         if len(likely) == 1:  # runs of a sweep may save in step with each other
             self._adopt(likely)
 
     def _adopt(self, folders: Collection[Path]) -> None:
         self._adopted = list(dict.fromkeys([*self._adopted, *folders]))[-_MOST_FOLDERS:]
-
-
-def _fits(
-    checkpoint: Checkpoint,
-    earlier: Checkpoint | None,
-    steps: range | None,
-    wrote: int | None,
-    subject: Subject,
-) -> bool:
-    """Whether it has just grown, at the run's own step, by about as much as the run wrote."""
-    grew = checkpoint.size_bytes - (earlier.size_bytes if earlier else 0)
-    evidence = []
-    if checkpoint.step is not None and steps is not None:
-        evidence.append(checkpoint.step in steps)
-    if wrote is not None:
-        evidence.append(wrote * (_SHARDED if subject.in_job and evidence else 2) >= grew)
-    return grew > 0 and bool(evidence) and all(evidence)
