@@ -78,8 +78,8 @@ class Answerer:
             return Answer(id=request.id)
         if isinstance(request, End):
             await self._stopper.end(key)
-        if followed and not followed.view.output_dirs:
-            await self._runs.read(followed)  # its first checkpoint shows where it saves
+        if followed and (followed.view.own_saves is not None or not followed.view.output_dirs):
+            await self._runs.read(followed)  # only that shows whether a new checkpoint is its own
         view = followed.view if followed else View()
         if not isinstance(request, Prepare):
             status = await self._stopper.status(key, view, self._sight.on_gpus)

@@ -23,6 +23,7 @@ class Plan(Record):
     family: list[ProcessId] = []  # the root, the ranks and their descendants
     output_dirs: list[str] = []
     foreign_dirs: list[str] = []
+    own_saves: list[str] | None = None  # None: whatever is in those folders
     at: float  # by this machine's clock, which its files share
     already_there: dict[str, float] = {}  # checkpoints, and when each was written
     signalled: bool = False
@@ -33,7 +34,12 @@ class Plan(Record):
             "output_dirs": sorted({*self.output_dirs, *map(str, view.output_dirs)}),
             "foreign_dirs": sorted({*self.foreign_dirs, *map(str, view.foreign_dirs)}),
         }
+        if view.own_saves is not None:
+            folders["own_saves"] = sorted({*(self.own_saves or ()), *map(str, view.own_saves)})
         return self.model_copy(update=folders)
+
+    def owns(self, checkpoint: Path) -> bool:
+        return self.own_saves is None or str(checkpoint) in self.own_saves
 
 
 class Plans:

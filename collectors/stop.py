@@ -114,9 +114,8 @@ class Stopper:
         if key not in self._readers:
             self._readers[key] = (Lane(plan.owner), CheckpointScanner())
         lane, scanner = self._readers[key]
-        return await lane.run(
-            lambda: scanner.scan(map(Path, plan.output_dirs), without=map(Path, plan.foreign_dirs))
-        )
+        folders, foreign = map(Path, plan.output_dirs), map(Path, plan.foreign_dirs)
+        return await lane.run(lambda: scanner.scan(folders, without=foreign, only=plan.owns))
 
     def _forget_old_plans(self) -> None:
         self._plans.forget_before(time.time() - _KEEP_PLANS_S)

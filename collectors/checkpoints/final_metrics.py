@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -18,9 +18,12 @@ _MOST_KEY_LENGTH = 80
 _MOST_FOLDERS = 1000
 
 
-def read_final_metrics(folders: Iterable[Path], since: float) -> dict[str, float] | None:
+def read_final_metrics(
+    folders: Iterable[Path], since: float, without: Collection[Path] = ()
+) -> dict[str, float] | None:
     """The finite numbers in the newest such file written after `since`, if it parses."""
-    files = (place / _NAME for folder in folders for place in _places(folder))
+    places = (place for folder in folders for place in _places(folder))
+    files = (place / _NAME for place in places if place not in without)
     fresh = [(s.written, file) for file in files if (s := stamp_of(file)) and s.written > since]
     if not fresh:
         return None

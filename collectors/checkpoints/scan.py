@@ -1,7 +1,7 @@
 """Listing the checkpoints in a run's output folders."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,11 +35,13 @@ class CheckpointScanner:
         since: float | None = None,
         now: float | None = None,
         without: Iterable[Path] = (),
+        only: Callable[[Path], bool] | None = None,
     ) -> list[Checkpoint]:
         """The newest few checkpoints, oldest first, less those before `since` or in `without`."""
         now = time.time() if now is None else now
         visited = {stamp.identity for stamp in map(stamp_of, without) if stamp}
         saves = [save for folder in folders for save in find_saves(folder, self._disk, visited)]
+        saves = [save for save in saves if only(save.path)] if only else saves
         if not saves:  # as for most of a new run's polls
             self._contents, self._listed = {}, set()
             self._disk.forget_unused()

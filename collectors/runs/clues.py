@@ -40,6 +40,7 @@ class Clues:
     own_dirs: Sequence[Path] = ()  # a file that only this run writes is here
     search_dir: Path | None = None  # its checkpoints may be below, among other runs'
     hooked: bool = False  # it uses gpuward's hook
+    contested: bool = False  # another job could have made the glob's match
 
 
 class Subject(Protocol):

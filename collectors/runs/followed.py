@@ -95,6 +95,10 @@ class FollowedRuns:
             followed.reading = asyncio.create_task(self._read(followed))
 
     async def read(self, followed: Followed) -> None:
+        """Now, out of turn."""
+        if followed.ended and followed.reading:
+            await asyncio.wait([followed.reading])  # its last read may still be under way
+            return
         self._note_views()
         await self._read(followed)
 

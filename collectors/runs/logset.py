@@ -99,9 +99,9 @@ class LogSet:
                 )
                 self._logs[file.id] = _Log(file, follower, born_with_run, lay_still)
 
-    def choose(self, newest_first: Sequence[LogFile], subject: Subject) -> None:
+    def choose(self, newest_first: Sequence[LogFile], subject: Subject, *, contested: bool) -> None:
         """Follow one of a glob's matches, and move to a newer one once that has gone quiet."""
-        self._rival_matches = subject.in_job and len(newest_first) > 1
+        self._rival_matches = contested or (subject.in_job and len(newest_first) > 1)
         if not newest_first or newest_first[0].id == self._match:
             return
         if self._match and (log := self._logs.get(self._match)):

@@ -16,6 +16,7 @@ class View:
     output_dirs: tuple[Path, ...] = ()
     foreign_dirs: tuple[Path, ...] = ()
     claims: tuple[Path, ...] = ()
+    own_saves: tuple[Path, ...] | None = None  # None: whatever is in its output folders
     blind_spots: tuple[str, ...] = ()
     trainer: str | None = None
     log_in_doubt: bool = False
@@ -27,12 +28,14 @@ class Shared:
 
     logs: Collection[FileId] = ()  # that they write to
     guessed_logs: Collection[FileId] = ()
-    folders: Collection[Path] = ()
+    folders: Collection[Path] = ()  # that they name or work in
+    saves: Collection[Path] = ()  # of those that have no folder of their own to name
 
     @classmethod
     def of(cls, views: Sequence[View]) -> "Shared":
         return cls(
             logs={key for view in views for key in view.logs if key not in view.guessed_logs},
             guessed_logs={key for view in views for key in view.guessed_logs},
-            folders={folder for view in views for folder in (*view.claims, *view.output_dirs)},
+            folders={folder for view in views for folder in view.claims},
+            saves={path for view in views for path in view.own_saves or ()},
         )

@@ -83,6 +83,11 @@ class RunWatcher:
         return events
 
     @property
+    def step(self) -> int | None:
+        """Its latest, if that can be compared with a checkpoint's."""
+        return None if self.reading.within_epoch else self.reading.step
+
+    @property
     def quiet_s(self) -> float:
         """Since any of its files last changed."""
         return time.monotonic() - self._active_at
@@ -114,7 +119,7 @@ class RunWatcher:
     def _search(self, subject: Subject, now: float) -> None:
         self._attached_at, self._searched_at = self._attached_at or now, now
         clues = subject.clues(self._folders.known)
-        self._logs.choose(clues.matches, subject)
+        self._logs.choose(clues.matches, subject, contested=clues.contested)
         self._logs.add(clues.logs, subject)
         self._hooked = clues.hooked
         self._folders.note(clues)
@@ -151,11 +156,7 @@ class RunWatcher:
         self._told_error = now.error
 
     def _file_events(self, subject: Subject, head: Head, shared: Shared) -> Iterator[Event]:
-        step = None if self.reading.within_epoch else self.reading.step
-        before, self.checkpoints = (
-            self.checkpoints,
-            self._folders.scan(subject, step, shared.folders),
-        )
+        before, self.checkpoints = self.checkpoints, self._folders.scan(subject, self.step, shared)
         self._refresh_view()
         told = {each.path: _state(each) for each in before}
         for each in self.checkpoints:
@@ -194,12 +195,14 @@ class RunWatcher:
         blind_spots += [_NO_FOLDER] * (not folders)
         layouts = [each.layout for each in self.checkpoints]
         trainer = reading.trainer or (layouts[-1] if layouts else None)
+        saves = tuple(each.path for each in self.checkpoints)
         view = View(
             logs=logs,
             guessed_logs=self._logs.guessed,
             output_dirs=tuple(folders),
             foreign_dirs=self._folders.foreign,
             claims=self._folders.claims,
+            own_saves=None if self._folders.trusts_its_name else saves,
             blind_spots=tuple(blind_spots),
             trainer="hook" if self._hooked else trainer,
             log_in_doubt=self._logs.in_doubt,
@@ -208,8 +211,9 @@ class RunWatcher:
             self.view = view
 
     def _ending(self, subject: Subject, head: Head) -> RunEndedEvent:
-        alone = () if subject.in_job or self._folders.is_crowded else self._folders.claims
-        final = read_final_metrics([*self._folders.known, *alone], subject.started)
+        folders = self._folders
+        alone = () if subject.in_job or folders.is_crowded else folders.claims
+        final = read_final_metrics([*folders.unshared, *alone], subject.started, folders.foreign)
         ours = [each for each in self.checkpoints if each.written >= subject.started]
         error = _as_error(self.reading.error) if self._error_stands else None
         outcome = outcome_of(self.reading, error, ours, has_final_metrics=final is not None)

@@ -138,3 +138,17 @@ async def test_a_run_that_gives_up_root_is_read_with_its_new_rights(node, childr
     child.stdin.close()
     await until(lambda: read_process(child.pid).comm == "sleep")
     assert await look() == (NOBODY, [])
+
+
+async def test_a_nested_runs_final_metrics_do_not_finish_a_run_that_failed(node):
+    (node.folder / "b").mkdir()
+    node.write("a.log", "step 1 loss 2.0")
+    node.start("a", log=node.folder / "a.log", output_dir=node.folder)
+    node.start("b", output_dir=node.folder / "b")
+    for _ in range(2):
+        await node.poll()
+    node.write("b/final_metrics.json", '{"accuracy": 0.9}')
+    node.write("a.log", "torch.OutOfMemoryError: CUDA out of memory.")
+    del node.subjects["a"]
+    (ending,) = (event for event in await node.poll() if event.type == "run_ended")
+    assert (ending.outcome, ending.metrics) == ("failed", {})
