@@ -105,6 +105,12 @@ class SlackSettings(Section):
             raise ValueError("app_token is set without bot_token; set both, or neither")
         return self
 
+    @model_validator(mode="after")
+    def _commands_differ(self) -> Self:
+        if self.gpus_command == self.cancel_command:
+            raise ValueError("gpus_command and cancel_command are the same; rename one")
+        return self
+
 
 PolicyRule = Literal[
     "stall", "slow", "failed", "nan_loss", "speed_gate", "idle", "disk_low", "time_limit"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from collectors.logs.patterns import check_pattern
 from collectors.settings import (
@@ -17,6 +17,7 @@ from collectors.settings import (
     Secret,
     Section,
     Table,
+    Texts,
     UserPath,
 )
 
@@ -72,9 +73,17 @@ def _link_address(url: str | None) -> str | None:
     return url
 
 
+def _as_arguments(options: object) -> object:
+    """In one string, a comma after an option's value is part of it: `-J,a,b` names two hops."""
+    if not isinstance(options, str) or options.lstrip().startswith("["):
+        return options
+    pieces = re.split(r",\s*(?=-)", options.strip(", "))
+    return [word for piece in pieces for word in re.split(r"(?<=^-\w)\s*,", piece) if word]
+
+
 class SshSettings(Section):
     hosts: Items[Host] = ()
-    options: Items[str] = ()
+    options: Annotated[Items[str], BeforeValidator(_as_arguments)] = ()
     timeout: PositiveDuration = 20
     parallel: Annotated[int, Field(ge=1, le=1024)] = 32
 
@@ -102,7 +111,7 @@ class CollectorSettings(Section):
     state_dir: UserPath | None = None
     driver_timeout: PositiveDuration = 20
     watch_xids: bool = True
-    log_patterns: Items[Annotated[str, AfterValidator(_usable)]] = ()
+    log_patterns: Texts[Annotated[str, AfterValidator(_usable)]] = ()
     allow_cancel: bool = True
 
     @property

@@ -28,6 +28,8 @@ ENV_PREFIX = "GPUWARD_"
 _DEFAULT_FILES = ("~/.config/gpuward/config.toml", "/etc/gpuward/config.toml")
 # What comes unseen with text copied from a web page, or with files joined end to end.
 _PASTED = str.maketrans({"\xa0": " ", "\u200b": "", "\ufeff": "", "\x1a": ""})
+_ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,])+")  # gpu[1,3] is one
+_JSON_LIST = re.compile(r'\s*\[\s*("|\]\s*$)')  # [Ss]tep is not
 _PLAIN_REASONS = {
     "tuple_type": 'should be a list, such as ["a", "b"]',
     "dict_type": 'should be a table, such as { ana = "U1" }',
@@ -47,7 +49,13 @@ def _as_list(value: object) -> object:
         return value
     if value.lstrip().startswith("["):
         return _as_json(value)
-    return [item.strip() for item in value.split(",") if item.strip()]
+    return [item.strip() for item in _ITEM.findall(value) if item.strip()]
+
+
+def _as_one_or_list(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return _as_json(value) if _JSON_LIST.match(value) else [value] * bool(value.strip())
 
 
 def _as_json(value: object) -> object:
@@ -93,6 +101,8 @@ Duration = Annotated[float, BeforeValidator(parse_duration)]
 PositiveDuration = Annotated[Duration, Field(gt=0)]
 # In the environment, a list is JSON or comma-separated, and a table is JSON.
 Items = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+# Texts that may hold commas of their own: a string is one of them, unless it is a JSON list.
+Texts = Annotated[tuple[T, ...], BeforeValidator(_as_one_or_list)]
 Table = Annotated[dict[str, T], BeforeValidator(_as_table)]
 Secret = Annotated[SecretStr | None, BeforeValidator(_blank_as_unset)]
 OptionalText = Annotated[str | None, BeforeValidator(_blank_as_unset)]

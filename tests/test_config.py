@@ -253,3 +253,51 @@ def test_the_command_exits_2_with_one_plain_line(path):
     assert done.stderr == (
         f"gpuward: {path}: slack.bot_tokn: no such setting. Did you mean `slack.bot_token`?\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("setting", "typed", "expected"),
+    [
+        ("ssh.hosts", "gpu[01,03], box", ("gpu[01,03]", "box")),
+        ("ssh.options", "-F,/a,-4,-J,b,c", ("-F", "/a", "-4", "-J", "b,c")),
+        ("ssh.options", "-oCiphers=a,b, -v", ("-oCiphers=a,b", "-v")),
+        ("ssh.options", '["-J", "a,b"]', ("-J", "a,b")),
+        ("collector.log_patterns", r"(?P<step>\d{1,5}), done", (r"(?P<step>\d{1,5}), done",)),
+        ("collector.log_patterns", "[Ss]tep (?P<step>.+)", ("[Ss]tep (?P<step>.+)",)),
+        (
+            "collector.log_patterns",
+            '["(?P<step>1)", "(?P<loss>2)"]',
+            ("(?P<step>1)", "(?P<loss>2)"),
+        ),
+        ("collector.log_patterns", "[]", ()),
+    ],
+)
+def test_a_list_in_one_string_keeps_its_items_own_commas(load, setting, typed, expected):
+    section, name = setting.split(".")
+    in_file = load(f"{setting} = '{typed}'")
+    in_environment = load(**{f"GPUWARD_{section}__{name}".upper(): typed})
+    assert in_file == in_environment
+    assert getattr(getattr(in_file, section), name) == expected
+
+
+def test_ignored_nodes_are_written_as_hosts_are(load):
+    config = load('[runs]\nignore_nodes = ["n[1-2,04]", "box.lab.org"]')
+    assert set(config.runs.ignore_nodes) == {"n1", "n2", "n04", "box", "box.lab.org"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('[runs]\nignore_nodes = ["n[4-1]"]', "runs.ignore_nodes: `n[4-1]` has a bad range"),
+        (
+            "[rules.speed_gate]\nkeep_under = 60\ncancel_over = 50",
+            "rules.speed_gate: keep_under must not be above cancel_over",
+        ),
+        (
+            '[slack]\ngpus_command = "/cancel"',
+            "slack: gpus_command and cancel_command are the same",
+        ),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(problem, text, expected):
+    assert expected in problem(text)

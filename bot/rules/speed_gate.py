@@ -1,6 +1,9 @@
 """`speed_gate`: a trial run's epochs take longer than its owner will accept."""
 
 from statistics import fmean
+from typing import Self
+
+from pydantic import model_validator
 
 from bot.rules.base import CLEAR, UNKNOWN, Finding, Moment, RunRule, Verdict
 from bot.state import phrases
@@ -14,6 +17,12 @@ _EPOCHS_TO_DECIDE = 8
 class SpeedGate(RunRule):
     keep_under: PositiveDuration | None = None
     cancel_over: PositiveDuration | None = None
+
+    @model_validator(mode="after")
+    def _limits_in_order(self) -> Self:
+        if self.keep_under and self.cancel_over and self.keep_under > self.cancel_over:
+            raise ValueError("keep_under must not be above cancel_over")
+        return self
 
     def judge(self, run: Run, at: Moment) -> Finding:
         keep_s, cancel_s = run.keep_under_s, run.cancel_over_s

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from collectors.settings import Items, Section
+from collectors.ssh.hosts import expand_hosts, node_name
 
 _MODEL_SERVERS = (
     *("vllm", "ollama", "sglang", "llama-server", "text-generation-launcher"),
@@ -16,13 +17,19 @@ _MODEL_SERVERS = (
 Words = Annotated[Items[str], AfterValidator(lambda words: tuple(filter(None, words)))]
 
 
+def _nodes(entries: tuple[str, ...]) -> tuple[str, ...]:
+    """Written as `ssh.hosts` are. A publisher may give its node any name, so that is kept too."""
+    hosts = [host for each in entries for host in (expand_hosts([each]) if "[" in each else [each])]
+    return tuple(dict.fromkeys([*hosts, *map(node_name, hosts)]))
+
+
 class Site(Section):
     shared_accounts: Words = ()
     model_servers: Words = _MODEL_SERVERS
     only_users: Words = ()
     ignore_users: Words = ()
     ignore_commands: Words = ()
-    ignore_nodes: Words = ()
+    ignore_nodes: Annotated[Words, AfterValidator(_nodes)] = ()
 
     def is_shared(self, user: str | None) -> bool:
         return user == "root" or user in self.shared_accounts

@@ -17,7 +17,7 @@ _USER, _NAME = re.compile(r"\w[\w.@-]{0,99}", re.ASCII), re.compile(r"\w[\w.-]{0
 def expand_hosts(patterns: Iterable[str]) -> list[str]:
     """Each host once, in order. Raises ValueError."""
     by_node: dict[str, str] = {}
-    # A list in an environment variable is split at every comma, even within brackets.
+    # An entry may be a list itself, or a piece of one that was split within its brackets.
     for pattern in _OUTSIDE_BRACKETS.findall(",".join(patterns)):
         for host in _expand(pattern):
             if (other := by_node.setdefault(node_name(host), host)) != host:
