@@ -144,7 +144,7 @@ def _folder(contents: Contents, earlier: Sequence[Contents], disk: Disk) -> Find
     return Finding("folder", proof, names.ranks_of(inner))
 
 
-def _huggingface(contents: Contents, top: set[str], disk: Disk) -> Finding:
+def _huggingface(contents: Contents, top: set[str], disk: Disk) -> Finding | None:
     # Every rank removes the sentinel, and ordinary saves have none, so its absence proves
     # nothing. The state file is written last.
     file = contents.save.path / names.TRAINER_STATE
@@ -153,6 +153,9 @@ def _huggingface(contents: Contents, top: set[str], disk: Disk) -> Finding:
     ranks = names.ranks_of(name for name in top if name.startswith("rng_state_"))
     if not stamp or not state:
         return Finding("huggingface", Proof.UNFINISHED, ranks)
+    if state.by_hook and len(contents.files) == 1:
+        # Nothing was saved here. Nor is it unfinished: the rank that saves may have another disk.
+        return None
     by_trainer = bool(top & _HUGGINGFACE_FILES) and not state.by_hook
     deepspeed = any(name.endswith("_model_states.pt") for name in contents.file_names)
     whole = (_has_weights(contents) or not by_trainer) and ("latest" in top or not deepspeed)

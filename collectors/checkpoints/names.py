@@ -12,19 +12,34 @@ _EXTENSION = re.compile(r"\.(pth\.tar|pt|pth|ckpt|safetensors|cpt|chk|keras|h5|h
 _TEMPORARY = re.compile(
     r"^\.?te?mp[-_.]|^\.tmp|[._-](?:te?mp|partial|incomplete)(?=\.[a-z]|$)|\.part$|\.te?mp[-._]?\w*$"
 )
-_STEP = re.compile(
-    r"(?<![a-z])(?:(?:global)?steps?|iter|iteration|updates?)[-_=]?(\d{1,18})(?!\d)"
-    r"|(?<![\d.])(\d{1,18})[-_]?(?:steps|iters)(?![a-z])"
+_COUNT = (
+    r"[1-9]\d{0,2}(?:[_,]\d{3}){1,5}(?![a-z\d]|\.\d)"
+    r"|\d{1,9}(?:\.\d{1,3})?(?:[kmb]|e\+?\d{1,2})(?![a-z\d])|\d{1,18}(?!\d)"
 )
+_STEP = re.compile(
+    rf"(?<![a-z])(?:(?:global)?steps?|iter|iteration|updates?)[-_=]?({_COUNT})"
+    rf"|(?<![\d.])({_COUNT})[-_]?(?:steps|iters)(?![a-z])"
+)
+_SCALES = {"k": 1e3, "m": 1e6}
 _EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep)[-_=]?(\d{1,9})(?!\d)")
 # Without a label, a small number is as likely an epoch, and a long one is a date.
 _LIKELY_STEP = re.compile(r"(?:model|ckpt|checkpoint|state|weights)[-_.]?0*([1-9]\d{3,6})$")
 _FOLDER_STEP = re.compile(r"(?:checkpoint-)?(\d{1,18})")
 _RANK = re.compile(r"(?:(?<![mpt]p_)(?<![a-z])rank[-_=]?|rng_state_|random_states_)(\d{1,6})(?!\d)")
-_SHARD = re.compile(r"(\d{1,6})[-_]of[-_](\d{1,6})")
+# In epoch_3_of_10 the other nine are other saves. After an unknown word they may be shards.
+_NOT_SHARDED = (
+    "epoch epochs ep step steps iter iteration update batch episode fold kfold cv split stage "
+    "phase round cycle trial run seed repeat task member"
+)
+_SHARD = re.compile(
+    r"(?=\d)"
+    + "".join(rf"(?<!(?<![a-z]){x})(?<!(?<![a-z]){x}[-_= ])" for x in _NOT_SHARDED.split())
+    + r"(?<!\d)(\d{1,6})[-_]of[-_](\d{1,6})"
+)
 _PIECE = re.compile(rf"{_RANK.pattern}|{_SHARD.pattern}|shard[-_]?\d+")
 _SAVE_FOLDER = re.compile(
-    r"(?:model[-_])?(?:(?:checkpoint|ckpt|chkpt|global|step|iter|iteration|epoch)[-_=]?)+\d+"
+    r"(?:model[-_])?(?:(?:checkpoint|ckpt|chkpt|global|step|iter|iteration|epoch)[-_=]?)+"
+    rf"(?:{_COUNT})"
     r"(?:[-_](?:global_)?(?:step|iter|epoch)[-_=]?\d+)?|.*(?:step|epoch)=\d+.*-last|.*\.ckpt"
     r"|.*step=\d+-consumed_samples.*"
 )
@@ -120,7 +135,16 @@ def step_of(name: str, *, folder: bool) -> int | None:
     found = _STEP.search(text) or _LIKELY_STEP.search(text)
     if folder and not found:
         found = _FOLDER_STEP.fullmatch(text)
-    return int(found[found.lastindex or 0]) if found else None
+    return _count(found[found.lastindex or 0]) if found else None
+
+
+def _count(text: str) -> int | None:
+    """None where it can be read in two ways: step_100_256 may be step 100, at 256 pixels."""
+    if scale := _SCALES.get(text[-1]):
+        return round(float(text[:-1]) * scale)
+    first, *groups = re.split("[_,]", text)
+    sure = len(groups) != 1 or groups == ["000"] or "," in text
+    return int("".join([first, *groups])) if sure and first.isdecimal() else None
 
 
 def epoch_of(name: str) -> int | None:
@@ -135,7 +159,7 @@ def ranks_of(names: Iterable[str]) -> frozenset[int]:
 def lacks_shards(names: Iterable[str]) -> bool:
     """Whether a set of files like model-00001-of-00003.safetensors has gaps."""
     seen: dict[tuple[str, int], set[int]] = {}
-    for name in names:
+    for name in map(str.lower, names):
         if found := _SHARD.search(name):
             seen.setdefault((_SHARD.sub("", name), int(found[2])), set()).add(int(found[1]))
     return any(len(numbers) < total for (_, total), numbers in seen.items())

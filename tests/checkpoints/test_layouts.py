@@ -201,3 +201,10 @@ def test_every_shard_of_the_weights_is_needed(tree):
     assert tree.states() == {"checkpoint-16": "growing"}
     tree.write("checkpoint-16/model-00002-of-00002.safetensors")
     assert tree.states() == {"checkpoint-16": "complete"}
+
+
+def test_a_folder_with_only_the_hooks_state_file_is_no_checkpoint(tree):
+    tree.write(f"checkpoint-16/{STATE}", content=b'{"written_by": "gpuward-hook"}')
+    assert tree.states(after=60) == {}
+    tree.write("checkpoint-16/weights.npy")
+    assert tree.states(after=60) == {"checkpoint-16": "complete"}

@@ -100,3 +100,37 @@ def test_files_overwritten_in_turn_are_not_complete_in_between(tree):
 def test_an_optimizer_alone_is_no_save(tree):
     tree.write("optimizer_100.pt")
     assert tree.states(after=100) == {"optimizer_100.pt": "growing"}
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "complete"),
+    [
+        ("epoch_3_of_10.pt", None, True),
+        ("Epoch-013-of-100.pt", None, True),
+        ("model_fold_1_of_5.pt", None, True),
+        ("step_1000_of_5000.pt", 1000, True),
+        ("model-1-of-2.pt", None, False),
+        ("deep-00001-of-00002.pt", None, False),
+        ("fold_1_of_5_step_20-00001-of-00002.pt", 20, False),
+        ("ckpt_step_20k.pt", 20_000, True),
+        ("model_20K_steps.pt", 20_000, True),
+        ("model_step1.5M.pt", 1_500_000, True),
+        ("step_10_000.pt", 10_000, True),
+        ("step_1_250_500.pt", 1_250_500, True),
+        ("step_20k/model.pt", 20_000, True),
+        ("step_100_256.pt", None, True),
+        ("step_1e5.pt", None, True),
+        ("step_100_256px.pt", 100, True),
+        ("step_100_125m.pt", 100, True),
+        ("step100mse0.25.pt", 100, True),
+    ],
+)
+def test_numbers_in_names(tree, name, step, complete):
+    tree.write(name)
+    (found,) = tree.scan(after=100)
+    assert (found.step, found.complete) == (step, complete)
+
+
+def test_saves_counted_out_of_a_total_are_separate(tree):
+    tree.write("epoch_3_of_10.pt", "epoch_4_of_10.pt")
+    assert [(each.epoch, each.complete) for each in tree.scan()] == [(3, True), (4, True)]
