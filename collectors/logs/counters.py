@@ -100,6 +100,14 @@ class Counters:
             and not leader.within_epoch
         )
 
+    def is_stray(self, count: Count) -> bool:
+        """Only a line as plain as training's own takes its step back. A printed sample is not."""
+        if (leader := self.leader) is None or count.source != self._leader:
+            return False
+        own = leader.count
+        vaguer = (own.sure and not count.sure) or (count.in_sentence and not own.in_sentence)
+        return vaguer and count.done < own.done
+
     def credit_loss(self) -> None:
         """A loss on a line of its own belongs to the bar that is being drawn."""
         drawn, leader = self._known.get(self._last_plain_bar), self.leader

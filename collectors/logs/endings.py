@@ -3,9 +3,10 @@
 import re
 
 from collectors.host.masking import mask
-from collectors.logs.reading import Fault, FaultKind
+from collectors.logs.reading import Fault, FaultKind, Recovery
 
 _MOST_TEXT_CHARS = 300
+_MOST_BUFFERED_LINES = 1000
 # Texts are matched in lower case.
 _FAULTS: dict[FaultKind, re.Pattern[str]] = {
     "cuda_oom": re.compile(
@@ -58,6 +59,10 @@ _CLOSING = re.compile(
     r"|trainer\.fit` stopped: `max_|epochs completed in|'train_runtime'"
     r"|early stopping(?: triggered| at |[.!]*$)|stopping early|signaling trainer to stop"
 )
+_ONLY_PLANNED = re.compile(r"\b(?:will|would|when|once|until|if|unless|before)\b[^.,;:|!]*$")
+_EARLY = re.compile(r"early stopping(?: at |[.!]*)|stopping early")
+_SETTING_UP = re.compile(r"\b(?:using|uses?|with|without|no|not|up|(?:en|dis)abl\w{1,3}) $")
+_WORD_END = re.compile(r"[a-z](?<!info)(?<!model) $")
 _ONE_EPOCH = re.compile(r"epoch [\d/]{1,12}\W{1,3}training ")
 _PREFIX = re.compile(r"(?:\[\w{1,20}\]: ?| {0,3}\d{1,5}: |\(\w{1,40} pid=[^)]{1,40}\) ){0,3}")
 _EXCEPTION = re.compile(r"(?:\w{1,60}\.){0,10}_?[A-Z]\w{0,80}(?:: |:?$)")
@@ -80,6 +85,8 @@ class Endings:
         self.error: Fault | None = None
         self.interrupted = False
         self.closed = False  # the log has said that training is over
+        self.recovery: Recovery | None = None
+        self._recoveries = self._moves_since_recovery = 0
         self._in_traceback = False
         self._ignored_traceback = False
         self._chained = False
@@ -95,11 +102,18 @@ class Endings:
     def progressed(self, *, by_bar: bool) -> None:
         # A bar is drawn once more as its program exits, often a few steps further on.
         self._bar_moves += 1
+        self._moves_since_recovery += 1
+        if self._moves_since_recovery > _MOST_BUFFERED_LINES:
+            self.recovery = None
         if not by_bar or self._bar_moves > 1:
+            if self.error or self.interrupted:
+                self._recoveries, self._moves_since_recovery = self._recoveries + 1, 0
+                self.recovery = Recovery(self._recoveries, self.error, self.interrupted)
             self.error, self.interrupted, self.closed = None, False, False
             self._in_traceback = self._ignored_traceback = False
 
-    def take(self, line: str) -> None:
+    def take(self, line: str, *, trained: bool) -> None:
+        """`trained`: the log has shown progress."""
         prefix = _PREFIX.match(line)
         line = line[prefix.end() if prefix else 0 :].rstrip()
         lower = line.lower()
@@ -119,7 +133,7 @@ class Endings:
             self._report(kind, line, refines="oom_kill" in lower or "oom-kill" in lower)
         elif _INTERRUPTED.search(lower) and "traceback :" not in lower:
             self.interrupted, self._bar_moves = True, 0
-        elif _CLOSING.search(lower) and not (self.interrupted or _ONE_EPOCH.search(lower)):
+        elif not self.interrupted and _closes(lower, trained):
             self.closed, self._bar_moves = True, 0
 
     def _take_exception(self, text: str) -> None:
@@ -139,6 +153,19 @@ class Endings:
             # Errors are often printed onto the end of a bar.
             text = re.split(r"(?:it/s|s/it)[^\]]{0,200}\]", line)[-1].strip() or line.strip()
             self.error, self._bar_moves = Fault(kind, mask(text)[:_MOST_TEXT_CHARS]), 0
+
+
+def _closes(lower: str, trained: bool) -> bool:
+    if not (words := _CLOSING.search(lower)) or _ONE_EPOCH.search(lower):
+        return False
+    before = lower[: words.start()][-100:]
+    if _ONLY_PLANNED.search(before) or (_EARLY.match(words[0]) and _SETTING_UP.search(before)):
+        return False
+    # Ahead of any step, they may name a setting, or the training of a tokenizer.
+    vague = _EARLY.fullmatch(words[0]) or (
+        words[0].startswith("training") and _WORD_END.search(before)
+    )
+    return trained or not vague
 
 
 def _kind(lower: str) -> FaultKind | None:

@@ -1,5 +1,6 @@
 """Finding the labelled numbers in a line, be it prose, JSON or a printed dict."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ _MOST_LABEL_CHARS = 100
 _MOST_FIELDS = 80
 _LARGEST_COUNT = 2**63 - 1
 
-_GROUPED = r"[1-9]\d{0,2}(?:,\d{3}){1,6}(?![\d.])"
+_GROUPED = r"[1-9]\d{0,2}(?:(?:,\d{3}){1,6}(?![\d.])|(?:_\d{3}){1,6}(?!\d|\.\d))"
 _FIELD = re.compile(
     r"(?:(?<![\w.@])(?<![\w]-)|(?<=epoch)|(?<=step)|(?<=iter)|(?<=\.\.\.))"
     r"(?:(?P<clock>\d{1,3}:\d\d(?::\d\d)?(?:[.,]\d{1,9})?(?![\d/]))"
@@ -41,12 +42,13 @@ _REWRITES = [
     )
 ]
 _DURATION_PART = re.compile(
-    r"(?: and|,|:)? ?(\d{1,9}(?:\.\d{1,20})?) ?"
-    r"(h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)(?![a-z])(?! ?/ ?(?!epoch)[a-z])"
+    r"(?: and|,|:)? ?(\d{1,9}(?:\.\d{1,20})?) ?(?:[(\[](?=[A-Za-z]{1,7}[)\]]))?"
+    r"([hms]|(?i:days?|hours?|hrs?|min(?:ute)?s?|sec(?:ond)?s?))"
+    r"(?![a-z])(?! ?/ ?(?!epoch)[a-z])"
 )
-_SMALL_UNIT = re.compile(r" ?(?:[mµun]s\b|milli|%)")
+_SMALL_UNIT = re.compile(r" ?(?:[(\[]?(?:[mµun]s(?:ecs?)?\b|milli|micros)|%)")
 _OTHER_UNIT = re.compile(rf"{_SMALL_UNIT.pattern}| ?(?:s|sec)? ?/ ?[a-z]")
-_UNIT_S = {"h": 3600, "m": 60, "s": 1}
+_UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _SCALE = {"k": 1e3, "K": 1e3, "M": 1e6}
 
 
@@ -68,9 +70,11 @@ class Field:
     @property
     def spelled_seconds(self) -> float | None:
         """The duration, if it has units: `41.2s`, `1m 23s`, `2 minutes and 5 seconds`."""
-        seconds, position, unit_s = 0.0, 0, 86400
-        while (part := _DURATION_PART.match(self.text, position)) and _UNIT_S[part[2][0]] < unit_s:
-            unit_s, position = _UNIT_S[part[2][0]], part.end()
+        seconds, position, larger_s = 0.0, 0, math.inf
+        while part := _DURATION_PART.match(self.text, position):
+            if (unit_s := _UNIT_S[part[2][0].lower()]) >= larger_s:
+                break
+            larger_s, position = unit_s, part.end()
             seconds += float(part[1]) * unit_s
         return seconds if position else None
 
@@ -82,7 +86,12 @@ class Field:
     def seconds(self) -> float | None:
         if (spelled := self.spelled_seconds) is not None:
             return spelled
-        return None if self.total or _OTHER_UNIT.match(self.after) else self.value
+        unit_s = self.label.unit_s
+        if self.total or _OTHER_UNIT.match(self.after) or unit_s is None:
+            return None
+        if self.clock:  # under `time (h)`, 1:30 is not a minute and a half
+            return self.value if unit_s <= 60 else None
+        return round(self.value * unit_s, 9)
 
 
 def as_count(value: float) -> int | None:
@@ -90,7 +99,7 @@ def as_count(value: float) -> int | None:
 
 
 def as_number(digits: str, scale: str | None = None) -> float:
-    value = float(digits.replace(",", ""))
+    value = float(digits.replace(",", "").replace("_", ""))
     return round(value * _SCALE[scale], 3) if scale else value
 
 

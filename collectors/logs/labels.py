@@ -38,8 +38,20 @@ _NOT_LOSS = _set(
 _TIME = _set("time took takes taken duration elapsed runtime seconds secs sec wall walltime cost")
 _EPOCH_TIME = _TIME | EPOCHS | TRAINING | _set("total per in s for this used consumed spent")
 _NOT_EPOCH_TIME = (EVALUATION | STEPS) | _set(
-    "data load loading remaining left eta estimated avg average mean save ms cpu"
+    "data load loading remaining left eta estimated avg average mean save ms cpu minutes hours"
 )
+_UNITS_S = {
+    word: seconds
+    for seconds, words in (
+        (1e-9, "ns"),
+        (1e-6, "us microseconds"),
+        (1e-3, "ms msec msecs millis milliseconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+    )
+    for word in words.split()
+}
 _METRICS = _set(
     "loss acc accuracy top1 top5 f1 ppl perplexity bleu rouge wer cer map miou iou auc mae mse "
     "rmse error reward precision recall dice psnr ssim fid score"
@@ -51,8 +63,10 @@ _NOT_METRICS = (STEPS | MANY_STEPS | EPOCHS | _NOT_LOSS) | _set(
 
 _WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+(?![a-z])\d*|\d+")
 _NAME = re.compile(r"[^\W\d][\w/.@-]*")
+_SENTENCE = re.compile(r"(?<!\S)(?:(?i:the|an|is|are|was|were|we|you|so|then|has|have|be)|a) ")
 _WRAPPER = re.compile(r"(?:tensor|Tensor|[Aa]rray|(?:np\.)?(?:float|int)\d\d)\(\[?$")
 _ASIDE = re.compile(r"\([A-Za-z /.]{1,20}\)")
+_LAST_ASIDES = re.compile(rf"(?:{_ASIDE.pattern} ?)+$")
 _DELIMITER = re.compile(r"[|,;:=\t{}\[\]()]|  | - ")
 _BEFORE_VALUE = " \t'\"`:=#[(*.~>："
 
@@ -79,6 +93,8 @@ class Label:
     assigned: bool = False  # with `:` or `=`, as settings are too
     needs_loss: bool = False  # a position only if there is a loss beside it
     metric: bool = False
+    in_sentence: bool = False
+    unit_s: float | None = 1  # as in `time (min)`; None if that is not an epoch's time
 
 
 # Counters' ranks
@@ -121,7 +137,17 @@ def read_label(before: str) -> Label:
         metric=bool(_METRICS.intersection(last) or (evaluation and len(last) > 1))
         and role in (Role.LOSS, Role.OTHER)
         and not _NOT_METRICS.intersection(last),
+        in_sentence=bool(_SENTENCE.search(text)),
+        unit_s=_unit_s(_LAST_ASIDES.search(text.rstrip(_BEFORE_VALUE))) if role is Role.TIME else 1,
     )
+
+
+def _unit_s(aside: re.Match[str] | None) -> float | None:
+    words = words_of(aside[0]) if aside else []
+    units = [_UNITS_S[word] for word in words if word in _UNITS_S]
+    if len(units) > 1 or (_NOT_EPOCH_TIME - _UNITS_S.keys()).intersection(words):
+        return None
+    return units[0] if units else 1
 
 
 def _role(last: list[str], phrase: list[str]) -> tuple[Role, int]:

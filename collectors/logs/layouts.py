@@ -1,5 +1,6 @@
 """Numbers that common layouts leave bare, whose place in the line says what they are."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -32,6 +33,14 @@ def named_by_position(fields: list[Field]) -> list[Field]:
             if previous.label.role is Role.EPOCH and each.total and Role.STEP not in roles:
                 name(index, Role.STEP, labels.BATCH)  # Epoch: [3][10/500]
                 continue
+        if previous and bare and _is_an_index(previous, joint):
+            # loss 1: 0.65 loss 2: 0.1
+            unnamed_index = replace(previous.label, role=Role.OTHER, metric=False)
+            named[index - 1] = replace(previous, label=unnamed_index)
+            if previous.label.role is Role.LOSS:
+                part = replace(previous.label, rank=labels.PART_LOSS, metric=False)
+                named[index] = replace(each, label=part)
+            continue
         if (
             each.label.name == "cost"
             and not has_loss
@@ -66,3 +75,11 @@ def named_by_position(fields: list[Field]) -> list[Field]:
         elif bare and joint.endswith("[") and each.value >= 100 and _THEN_LOSS.match(each.after):
             name(index, Role.STEP, labels.BATCH)  # [200] loss; a small number may be a rank
     return named
+
+
+def _is_an_index(field: Field, joint: str) -> bool:
+    """Whether the number is a part of the next one's name."""
+    figure = field.label.role in (Role.LOSS, Role.TIME) or field.label.metric
+    return (
+        figure and field.whole and math.isfinite(field.value) and joint.lstrip("]) ") in (":", "=")
+    )

@@ -48,6 +48,10 @@ class Progress:
         return None, self._epoch, repr(self._loss)
 
     @property
+    def begun(self) -> bool:
+        return bool(self._counters.leader) or self._epoch is not None or self._loss is not None
+
+    @property
     def led_by_bar(self) -> bool:
         return bool((leader := self._counters.leader) and leader.count.bar)
 
@@ -61,6 +65,8 @@ class Progress:
         return None if self._fractional_epochs else self._epoch
 
     def take(self, said: Statement) -> None:
+        if said.count and said.epoch is None and self._counters.is_stray(said.count):
+            said = Statement(side=said.count, metrics=said.metrics)
         bare = said.count is None and said.epoch is None and not said.says_training
         # A loss with nothing beside it, where training's comes with a step, is something else's.
         if said.loss is not None and (

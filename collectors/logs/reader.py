@@ -18,6 +18,7 @@ from collectors.logs.lines import (
 from collectors.logs.patterns import UserPatterns
 from collectors.logs.progress import Progress
 from collectors.logs.reading import Reading, Trainer
+from collectors.logs.rounds import Rounds
 from collectors.logs.statement import LARGEST_EPOCH, USERS_PATTERN, Count, Statement, read_statement
 from collectors.logs.tables import Tables
 
@@ -36,6 +37,7 @@ class _Understanding:
     def __init__(self, patterns: UserPatterns) -> None:
         self.progress = Progress()
         self.endings = Endings()
+        self.rounds = Rounds()
         self.tables = Tables()
         self.trainer: Trainer | None = None
         self._patterns = patterns
@@ -44,6 +46,7 @@ class _Understanding:
     def copy(self) -> "_Understanding":
         twin = copy.copy(self)
         twin.progress, twin.endings = self.progress.copy(), copy.copy(self.endings)
+        twin.rounds = copy.copy(self.rounds)
         return twin
 
     def take(self, raw: str, *, whole: bool, old_chars: int) -> None:
@@ -64,10 +67,17 @@ class _Understanding:
         if not whole:
             said.epoch_seconds = None  # `1m` may yet become `1m 30s`
         before = self.progress.position
+        self.rounds.take(text, trained=self.progress.begun)
         self.progress.take(said)
         if self.progress.position != before:
             self.endings.progressed(by_bar=self.progress.led_by_bar)
-        self.endings.take(clean(raw[old_chars:]) if old_chars else line)
+            self.rounds.settle()
+        was_closed = self.endings.closed
+        self.endings.take(
+            clean(raw[old_chars:]) if old_chars else line, trained=self.progress.begun
+        )
+        if self.endings.closed and not was_closed:
+            self.rounds.settle()
         if self.trainer is None:
             self.trainer = next(
                 (name for name, sign in _TRAINERS.items() if sign.search(line)), None
@@ -135,11 +145,14 @@ class LogReader:
         # Hugging Face's Trainer closes with the same words after a signal has stopped it.
         stopped_early = understood.trainer == "huggingface" and progress.bar_is_short
         counted_out = reading.finished and progress.position != self._old_position
+        more_to_come = understood.rounds.more_to_come
         return replace(
             reading,
             error=endings.error or (endings.cut_traceback if final else None),
             interrupted=endings.interrupted,
-            finished=counted_out or (endings.closed and not stopped_early),
+            recovery=endings.recovery,
+            finished=(counted_out or (endings.closed and not stopped_early)) and not more_to_come,
+            more_to_come=more_to_come,
             trainer=understood.trainer,
         )
 

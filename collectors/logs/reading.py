@@ -20,6 +20,15 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Recovery:
+    """What progress has cleared. It may have been old lines, flushed as the run exited."""
+
+    number: int  # tells it from an earlier one with the same error
+    error: Fault | None
+    interrupted: bool
+
+
+@dataclass(frozen=True)
 class Reading:
     """The latest that a log says. None is unknown."""
 
@@ -33,7 +42,9 @@ class Reading:
     epoch_times: tuple[tuple[float, float], ...] = ()  # the latest (epoch, seconds) pairs
     error: Fault | None = None  # the first real error since the last progress
     interrupted: bool = False  # told to stop since the last progress
+    recovery: Recovery | None = None  # the latest, unless more followed than a buffer holds
     finished: bool = False  # training reached its end
+    more_to_come: bool = False  # another fold or stage follows, so a last step is not the end
     metrics: Mapping[str, float] = field(default_factory=dict)
     side_work: int = 0  # rises when an evaluation, or any other counter but training's, advances
     trainer: Trainer | None = None

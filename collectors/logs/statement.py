@@ -10,6 +10,7 @@ from collectors.logs.bars import Bar, find_bar
 from collectors.logs.fields import Field, as_count, read_fields
 from collectors.logs.labels import Role, words_of
 from collectors.logs.layouts import named_by_position
+from collectors.logs.prefixes import is_from_a_tracker, without_line_number
 from collectors.logs.tables import Tables
 
 PLAIN_BAR = 0  # the rank of a bar that does not say what it counts
@@ -45,6 +46,7 @@ class Count:
     bar: bool = False
     before_epoch: bool = False  # printed ahead of the epoch, so not a part of it
     sure: bool = True  # otherwise it may be a setting, until it is seen to rise
+    in_sentence: bool = False  # as in a sample of a model's text
 
 
 @dataclass
@@ -66,6 +68,9 @@ class Statement:
 
 def read_statement(line: str, tables: Tables, *, nested: bool) -> Statement:
     """`nested`: the line is drawn below another bar."""
+    if is_from_a_tracker(line):
+        return Statement(metrics=_read_text(line).metrics)
+    line = without_line_number(line)
     if (bar := find_bar(line)) is None:
         said = _read_text(tables.labelled(line))
     else:
@@ -109,7 +114,9 @@ def _read_text(line: str, *, on_bar: bool = False) -> Statement:
     if not (fields := read_fields(line)):
         said.evaluation = labels.read_label(line[-100:]).opens_evaluation is True
         return said
-    fields = named_by_position(fields)
+    fields = [each for each in named_by_position(fields) if not _is_everyday_loss(each)]
+    if not fields:
+        return said
     evaluating = _evaluation_scopes(fields)
     _read_loss(said, fields, evaluating)
     has_loss = any(each.label.role is Role.LOSS for each in fields)
@@ -138,6 +145,12 @@ def _read_text(line: str, *, on_bar: bool = False) -> Statement:
     ):
         said.count, said.side = None, said.count
     return said
+
+
+def _is_everyday_loss(each: Field) -> bool:
+    """As in `The loss is 20 dollars`. Training's has decimals, unless it has broken down."""
+    rounded = each.whole and each.value != 0 and math.isfinite(each.value)
+    return each.label.role is Role.LOSS and rounded and each.label.in_sentence
 
 
 def _recalls_a_loss(said: Statement, fields: list[Field], line: str) -> bool:
@@ -218,6 +231,7 @@ def _read_count(said: Statement, fields: list[Field], has_loss: bool) -> None:
         name=best.label.name,
         before_epoch=any(each.label.role is Role.EPOCH for each in fields[fields.index(best) :]),
         sure=has_loss or best.total is not None,
+        in_sentence=any(each.label.in_sentence for each in fields),
     )
 
 

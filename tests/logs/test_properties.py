@@ -13,6 +13,7 @@ LOGS = [path.read_bytes()[-2500:] for path in sorted(SAMPLES.rglob("*.log"))]
 EVENTS = next(SAMPLES.glob("*tfevents*")).read_bytes()
 PIECES = [
     *["step ", "epoch ", "Epoch 1", "loss ", "val ", "time ", "batch=", "total_steps: ", "after "],
+    *["Fold ", "INFO a:train_step:", " - ", "the ", "(min)", "_000", ":", "wandb: ", "Error: a"],
     *["0", "1", "7", "-3", "2.5", "1e999", "nan", "inf", "9" * 30, "9" * 400, "1,200", "1:02", "k"],
     *["/", " ", ",", "[", "]", "{", "}", "s", "|", "\n", "\r", "\b", "\0", "\x1b[A", "é", "٣", "²"],
     *[

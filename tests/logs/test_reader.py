@@ -192,3 +192,117 @@ def test_a_slow_pattern_is_dropped_once():
 def test_a_bad_pattern_is_explained(pattern, cause):
     with pytest.raises(ValueError, match=cause):
         check_pattern(pattern)
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "2026-01-01 10:00:01.123 | INFO     | __main__:train_step:5 - ",
+        "2026-01-01 10:00:01.123 | INFO     | pkg.trainer:step:5 - ",
+        "10:00:01 | INFO | trainer:train_epoch:5 | ",
+        "10:00:01 | INFO | trainer:total_loss:5 - ",
+        "[2026-01-01 10:00:01,123] [INFO] [train.py:train_step:5] ",
+        "[2026-01-01 10:00:01,123] [INFO] [train.py:5:train_step] ",
+        "INFO [train_epoch:5] ",
+        "INFO Trainer:train_step():5 - ",
+        "2026-01-01 10:00:01 INFO trainer.train_step:5: ",
+        "2026-01-01 10:00:01 INFO train_step(5) ",
+        "I0101 10:00:01.123456 4242 train_step.py:5] ",
+    ],
+)
+def test_a_place_in_the_source_is_no_figure(prefix):
+    reading = read(f"{prefix}iter 349/9999 loss 0.25\n")
+    assert (reading.step, reading.epoch, reading.loss) == (349, None, 0.25)
+    assert read(f"{prefix}Epoch 2/9 loss 0.25\n").step is None
+    for end in range(len(prefix)):
+        assert read("epoch 2 step 3 loss 0.5\n", prefix[:end]).epoch == 2
+
+
+@pytest.mark.parametrize(
+    ("lines", "step", "loss"),
+    [
+        ("INFO:root:step:349 - loss:0.25", 349, 0.25),
+        ("INFO:__main__:step:349 | loss 0.25", 349, 0.25),
+        ("10:00:01 INFO [step:349] loss 0.25", 349, 0.25),
+        ("10:00:01 INFO train_step:349 | loss:0.25", 349, 0.25),
+        ("10:00:01 INFO global_step:349 - loss 0.25", 349, 0.25),
+        ("step 20_123 / 100_000 loss 0.25", 20123, 0.25),
+        ("step 400 loss 1: 0.65 loss 2: 0.1", 400, None),
+        ("step 400 loss[1]=0.65 loss[2]=0.1 total loss 0.75", 400, 0.75),
+        ("step 400 loss 2 acc 0.5", 400, 2),
+        ("Step 400: the loss is 0.25\nStep 1: the loss is 0.5", 1, 0.5),
+        ("step 300 loss 0.5\nstep 1 loss 2.5", 1, 2.5),
+        ("step 300 loss 0.5\nStep 2: The loss is 20 dollars.", 300, 0.5),
+        ("step 300 loss 0.5\nStep 2: So the loss is 20.50.", 300, 0.5),
+        ("step 300 loss 0.5\nStep 1: 3 + 4 = 7\nStep 2: 7 * 2 = 14", 300, 0.5),
+        (bar(5, 90) + HF_LOSS + "Step 2: The loss is 20 dollars.", 5, 2.5),
+    ],
+)
+def test_steps_and_losses_among_lookalikes(lines, step, loss):
+    reading = read(lines, "\n")
+    assert (reading.step, reading.loss) == (step, loss)
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [
+        ("time (min): 2.5", 150),
+        ("time (in hours) = 0.5", 1800),
+        ("epoch time(ms): 2500", 2.5),
+        ("time (s): 2.5", 2.5),
+        ("time (min): 2:30", 150),
+        ("time: 2.5 (min)", 150),
+        ("time: 2.5 Minutes", 150),
+        ("time: 1.5 days", 129600),
+        ("time: 2.5 (min 2.1, max 2.9)", 2.5),
+        ("time (s/it): 2.5", None),
+        ("time: 2500 [ms]", None),
+        ("minutes elapsed: 2.5", None),
+    ],
+)
+def test_an_epochs_time_has_its_unit(time, seconds):
+    assert dict(read(f"Epoch 1 | loss 0.3 | {time}\n").epoch_times).get(1) == seconds
+
+
+def test_a_trackers_footer_is_no_progress():
+    footer = "wandb: Run summary:\nwandb: epoch 5\nwandb:  loss 0.61234\nwandb: step 63\n"
+    reading = read("Epoch 6/50 loss 0.612\n", traceback("ValueError: bad"), footer)
+    assert (reading.step, reading.epoch, reading.loss) == (None, 6, 0.612)
+    assert reading.error == Fault("traceback", "ValueError: bad")
+
+
+def test_a_cleared_error_is_kept_while_the_lines_after_it_could_be_one_flush():
+    reader = fed(traceback("ValueError: bad"), STEP)
+    assert reader.reading().recovery.error == Fault("traceback", "ValueError: bad")
+    reader.feed("".join(f"step {n} loss 1.0\n" for n in range(11, 1100)).encode())
+    assert reader.reading().recovery is None
+
+
+LAST = "Epoch 2/3 loss 0.4\nEpoch 3/3 loss 0.3\n"
+
+
+@pytest.mark.parametrize(
+    ("lines", "finished"),
+    [
+        ("Using early stopping.", False),
+        ("Callbacks: early stopping", False),
+        ("Tokenizer training complete", False),
+        (STEP + "Using early stopping.", False),
+        (STEP + "You will get a mail when training is complete", False),
+        (STEP + "Loss did not improve, early stopping.", True),
+        ("Training complete", True),
+        (f"{LAST}Fold 2/5", False),
+        (f"Fold 1\n{LAST}Training finished\n=== Fold 2 ===", False),
+        (f"{LAST}Starting stage 2 with lr 0.001", False),
+        (f"Fold 1/5\n{LAST}Fold 2/5\n{LAST}Training finished", False),
+        (f"Fold 1/2\n{LAST}Fold 2/2\n{LAST}Fold 1\nacc 0.9\nFold 2\nacc 0.8", True),
+        (f"Fold 0/2\n{LAST}Fold 1/2\n{LAST}", True),
+        (f"Fold 2/5\n{LAST}Fold 2/5 is over", True),
+        (f"{LAST}Fold 2/5: accuracy 0.91", True),
+        (f"Stage 1/2: training\n{LAST}Stage 2/2: evaluation", True),
+        (f"{LAST}Array task 7 exits", True),
+        (f"{LAST}Wrote out/fold2/model.pt", True),
+    ],
+)
+def test_the_end_of_training_and_its_lookalikes(lines, finished):
+    assert read(lines, "\n").finished == finished
