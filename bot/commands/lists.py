@@ -1,5 +1,6 @@
 """The subcommands that list: free GPUs, runs, users, clashes, alerts and usage."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -9,21 +10,28 @@ from bot.commands.base import CommandError
 from bot.commands.overview import Row, natural, run_cells, troubles
 from bot.engine import Engine
 from bot.state import phrases
-from bot.state.availability import free_gpus
+from bot.state.availability import free_gpus, is_model
 from bot.state.usage import Usage
 from collectors.units import HOUR, format_duration, plural
 
 _MOST_ROWS = 40
+_COUNT = re.compile(r"[x×]?(\d{1,2})[x×]?", re.IGNORECASE)
 
 
 def count_and_model(engine: Engine, words: Sequence[str]) -> tuple[int, str]:
-    """From `[N] [MODEL]`. A number above any node's GPUs, such as 4090, is a model."""
+    """From `[N] [MODEL]`, in either order. 4090 is a model, and so is the 80 of `a100 80`."""
     gpus = [node.gpus for node in engine.cluster.nodes.values()]
     models = {gpu.name for each in gpus for gpu in each}
     most = max(map(len, gpus), default=0)
-    counted = bool(words) and words[0].isdecimal() and len(words[0]) < 3
-    count, model = int(words[0]) if counted else 1, " ".join(words[counted:])
-    if not any(all(w in name.casefold() for w in model.casefold().split()) for name in models):
+    count, rest = 1, [word for word in words if word.lower() not in ("gpu", "gpus")]
+    for at, found in enumerate(map(_COUNT.fullmatch, rest)):
+        if found and not (
+            at and int(found[1]) > most and any(is_model(name, found[0]) for name in models)
+        ):
+            count, rest = int(found[1]), rest[:at] + rest[at + 1 :]
+            break
+    model = " ".join(rest)
+    if not any(is_model(name, model) for name in models):
         raise CommandError(
             f"No GPU here is a `{model}`. There are: {phrases.listed(sorted(models)) or 'none'}."
         )

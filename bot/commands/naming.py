@@ -19,13 +19,19 @@ class UnknownRunError(CommandError):
 def find_node(cluster: Cluster, typed: str) -> Node | None:
     """In any letter case, with or without its domain."""
     wanted = typed.casefold().rstrip("/")
-    names = (wanted, wanted.partition(".")[0]) if ":" not in wanted else ()
+    names = (wanted, wanted.partition(".")[0]) if not {":", " "} & set(wanted) else ()
     by_name = {name.casefold(): node for name, node in cluster.nodes.items()}
     return next((by_name[name] for name in names if name in by_name), None)
 
 
+def find_users(cluster: Cluster, typed: str) -> frozenset[str]:
+    """In any letter case, unless an account is spelt just so."""
+    users = {run.user for run in cluster.runs.values() if run.user}
+    return frozenset(users & {typed} or (u for u in users if u.casefold() == typed.casefold()))
+
+
 def find_run(cluster: Cluster, typed: str) -> Run:
-    """By job id, `node:pid`, bare pid or name. A live run wins over one that has ended."""
+    """By job id, `job ID`, `node:pid`, bare pid or name. A live run wins over an ended one."""
     wanted = typed.strip().strip("`'\"“”‘’").casefold()
     host, _, pid = wanted.partition(":")
     if pid.isdecimal() and (node := find_node(cluster, host)):
@@ -54,6 +60,8 @@ def find_run(cluster: Cluster, typed: str) -> Run:
 def _names(run: Run) -> set[str]:
     def every() -> Iterator[str]:
         yield from (run.name, f"{run.name}.py", run.title, run.label, run.job or run.id)
+        if run.job:
+            yield f"job {run.job}"
         for part in run.parts:
             yield part.id
             for pid in part.pids:

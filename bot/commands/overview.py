@@ -115,7 +115,7 @@ def _seated(engine: Engine, seat: Occupant) -> Row:
 def run_cells(engine: Engine, run: Run) -> Row:
     """Its name, step, ETA and troubles."""
     flags = troubles(engine, run)
-    eta_s = None if "stall" in flags else run.training.eta_s
+    eta_s = None if is_halted(flags) else run.training.eta_s
     return (
         f"{shorten(run.name, _MOST_NAME_CHARACTERS)} ({run.label})",
         phrases.step(run) or "-",
@@ -129,6 +129,11 @@ def troubles(engine: Engine, run: Run) -> list[str]:
     firing = engine.alerts.firing_on(run_key(run.id))
     cancelling = engine.cancels.active_on(run.id) is not None
     return [*firing, *["suspended"] * run.suspended, *["cancelling"] * cancelling]
+
+
+def is_halted(flags: Sequence[str]) -> bool:
+    """With these troubles, its last speed and the ETA from it no longer hold."""
+    return not {"stall", "failed", "suspended"}.isdisjoint(flags)
 
 
 def _notes(engine: Engine, node: Node) -> Iterator[str]:

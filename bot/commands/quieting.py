@@ -1,5 +1,6 @@
 """Mutes, and the buttons that quiet an alert."""
 
+import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
@@ -10,20 +11,23 @@ from bot.bus import Bus
 from bot.cards import Card
 from bot.clock import time_of_day
 from bot.commands.base import Caller, CommandError, not_allowed
-from bot.commands.naming import find_node, find_run
+from bot.commands.naming import UnknownRunError, find_node, find_run
 from bot.rules.registry import Rules
+from bot.state.cluster import Cluster
 from bot.state.run import Run
 from collectors.units import DAY, HOUR, format_duration, parse_duration
 
 _LONGEST_MUTE_S = 90 * DAY
 _MOST_MUTES = 1000
+_MOST_DURATION_WORDS = 5  # for 1 hour 30 minutes
 
 
 def mute(bus: Bus, words: Sequence[str], caller: Caller) -> Card:
     if not words:
         raise CommandError("Name a node, a run or a rule, and for how long: `mute gpu1 2h`.")
-    seconds = duration(" ".join(words[1:]).lower().removeprefix("for "), HOUR, _LONGEST_MUTE_S)
-    wanted, board = _mute_of(bus, words[0], caller, bus.clock() + seconds), bus.engine.board
+    name, rest = _name_and_rest(bus.engine.cluster, words)
+    seconds = duration(rest.lower().removeprefix("for "), HOUR, _LONGEST_MUTE_S)
+    wanted, board = _mute_of(bus, name, caller, bus.clock() + seconds), bus.engine.board
     board.mutes[:] = [*(m for m in board.mutes if not _is_same(m, wanted)), wanted][-_MOST_MUTES:]
     bus.carry_out([board])
     whose = " for your own runs" * bool(wanted.only_for)
@@ -38,13 +42,14 @@ def unmute(bus: Bus, words: Sequence[str], caller: Caller) -> Card:
     if not words:
         raise CommandError("Name a node, a run or a rule, or say `all`. `alerts` lists the mutes.")
     ours = [m for m in board.mutes if caller.admin or m.by == caller.name or m.kind == "run"]
-    if words[0].lower() == "all":
+    name, _ = _name_and_rest(bus.engine.cluster, words)
+    if name.lower() == "all":
         lifted = [each for each in ours if caller.admin or each.by == caller.name]
     else:
-        named = _mute_of(bus, words[0], caller, 0)
+        named = _mute_of(bus, name, caller, 0)
         lifted = [each for each in ours if (each.kind, each.target) == (named.kind, named.target)]
     if not lifted:
-        raise CommandError(f"You have no mute on `{words[0]}` to lift. `alerts` lists the mutes.")
+        raise CommandError(f"You have no mute on `{name}` to lift. `alerts` lists the mutes.")
     board.mutes[:] = [each for each in board.mutes if each not in lifted]
     bus.carry_out([board])
     return Card(f"Unmuted {', '.join(dict.fromkeys(each.label for each in lifted))}")
@@ -104,8 +109,32 @@ def _teach(run: Run, alert: Alert) -> str:
     return "This run will not be reminded again."
 
 
+def _name_and_rest(cluster: Cluster, words: Sequence[str]) -> tuple[str, str]:
+    """A name may have several words, and end like a duration, so the longest known one wins."""
+    cuts = range(len(words), max(0, len(words) - _MOST_DURATION_WORDS - 1), -1)
+    splits = [(" ".join(words[:cut]), " ".join(words[cut:])) for cut in cuts]
+    if known := next((each for each in splits if _is_known(cluster, each[0])), None):
+        return known
+    timed = (each for each in splits if re.match(r"(?i)(for )?[\d.]+ ?[a-z]", each[1]))
+    return [splits[0], *timed][-1]
+
+
+def _is_known(cluster: Cluster, name: str) -> bool:
+    if _as_rule(name) in Rules.model_fields or find_node(cluster, name):
+        return True
+    try:
+        find_run(cluster, name)
+    except CommandError as error:
+        return not isinstance(error, UnknownRunError)  # it may fit several
+    return True
+
+
+def _as_rule(typed: str) -> str:
+    return re.sub("[- ]", "_", typed.lower())
+
+
 def _mute_of(bus: Bus, typed: str, caller: Caller, until: float) -> Mute:
-    cluster, rule = bus.engine.cluster, typed.lower().replace("-", "_")
+    cluster, rule = bus.engine.cluster, _as_rule(typed)
     only_for = () if caller.admin else tuple(sorted(caller.accounts))
     node = find_node(cluster, typed)
     if (rule in Rules.model_fields or node) and not (caller.admin or only_for):
@@ -116,7 +145,7 @@ def _mute_of(bus: Bus, typed: str, caller: Caller, until: float) -> Mute:
         return Mute("node", node.name, node.name, until, caller.name, only_for)
     try:
         run = find_run(cluster, typed)
-    except CommandError:
+    except UnknownRunError:
         guesses = get_close_matches(rule, [*Rules.model_fields, *cluster.nodes], n=1)
         if guesses:
             raise CommandError(

@@ -16,7 +16,7 @@ from bot.commands import lists, people, quieting
 from bot.commands.base import Caller, CommandError
 from bot.commands.cancelling import Cancelling, about
 from bot.commands.detail import detail
-from bot.commands.naming import UnknownRunError, find_node, find_run, run_by_id
+from bot.commands.naming import UnknownRunError, find_node, find_run, find_users, run_by_id
 from bot.commands.offers import END_JOB, OFFER_JOB
 from bot.commands.overview import gpu_table, overview
 from bot.commands.peek import peek
@@ -167,8 +167,10 @@ class Commands:
         try:
             return detail(engine, find_run(engine.cluster, typed))
         except UnknownRunError:
-            if any(run.user == typed for run in engine.cluster.runs.values()):
-                return lists.runs(engine, {typed})
+            if users := find_users(engine.cluster, typed):
+                return lists.runs(engine, users)
+            if node := find_node(engine.cluster, first):  # the rest may be a GPU, which it lists
+                return gpu_table(engine, [node])
             known = [*_SUBCOMMANDS, *engine.cluster.nodes]
             if guesses := get_close_matches(first, known, n=1, cutoff=0.7):
                 raise CommandError(
@@ -187,9 +189,7 @@ class Commands:
         elif self.chat and (person := people.PERSON.fullmatch(typed)):
             accounts = await self.chat.accounts_of(person[1])
         else:
-            accounts = frozenset({typed[1:], typed[1:].lower()})
-            users = {run.user for run in self._engine.cluster.runs.values()}
-            accounts = accounts & users or frozenset({typed[1:]})
+            accounts = find_users(self._engine.cluster, typed[1:]) or frozenset({typed[1:]})
         if not accounts:
             raise CommandError(
                 "That person is not linked to a Unix account; an admin can link them."
