@@ -24,7 +24,11 @@ _SILENT_S = 30 * MINUTE  # with no sight of its GPUs
 _TIMES_LONGEST_PAUSE = 2.5
 _SEASONED_S = 45 * MINUTE
 _RECOVERED_S = MINUTE
-_TRAINING_WORDS = re.compile(r"train|fine.?tun|\b(sft|dpo|grpo|ppo|fit)\b", re.IGNORECASE)
+_FEW_REPORTS = 10  # one epoch's end may bring them all
+_TRAINING_WORDS = re.compile(
+    r"train|fine.?tun|\b(sft|dpo|grpo|ppo|fit)\b|(\b|_)(epochs|lr|learning.rate)[ =]\d",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -70,19 +74,39 @@ def _limits(run: Run, fixed_s: float | None) -> tuple[_Limit | None, _Limit | No
     if fixed_s:
         fixed = _Limit(fixed_s, "as set for it" if run.stall_after_s else "as configured")
         return fixed, fixed if rhythm.has_progressed else None
-    silence = None
-    if rhythm.advances > 1 or (run.training.logs_progress and rhythm.load is None):
-        seconds = _SILENT_S if rhythm.load is None else _SILENT_BUT_BUSY_S
-        usual = _Limit(seconds, "which allows for an evaluation")
-        silence = _raised(usual, rhythm.longest_silence.seconds)
-    return _raised(_quiet_limit(run), rhythm.longest_quiet.seconds), silence
+    if _only_holds_memory(run):
+        return None, None
+    return _raised(_quiet_limit(run), rhythm.longest_quiet.seconds), _silence_limit(run)
+
+
+def _only_holds_memory(run: Run) -> bool:
+    """Idle, with no sign of being a training: it may be an app that waits for its user."""
+    rhythm = run.rhythm
+    trains = rhythm.has_progressed or rhythm.saving or rhythm.sustained
+    if rhythm.load != "idle" or trains or run.training.step is not None:
+        return False
+    return not _TRAINING_WORDS.search(run.command)
+
+
+def _silence_limit(run: Run) -> _Limit | None:
+    rhythm, training = run.rhythm, run.training
+    if training.logs_progress:
+        reports = rhythm.advances > 1 or rhythm.load is None
+    else:
+        reports = training.save_times.regular
+    if not reports:
+        return None
+    seconds = _SILENT_S if rhythm.load is None else _SILENT_BUT_BUSY_S
+    # Until it is seen to report within an epoch, it may be silent for a whole one.
+    epoch_s = (training.epoch_s or 0) * (rhythm.advances <= _FEW_REPORTS)
+    usual = _Limit(seconds, "which allows for an evaluation")
+    return _raised(usual, max(rhythm.longest_silence.seconds, epoch_s))
 
 
 def _start_up_limit(run: Run, fixed_s: float | None) -> _Limit | None:
     rhythm = run.rhythm
-    is_training = run.training.step is not None or _TRAINING_WORDS.search(run.command)
-    if rhythm.load == "idle" and not is_training:
-        return None  # it only holds memory
+    if _only_holds_memory(run):
+        return None
     printing = rhythm.since_output_s is not None and rhythm.since_output_s < _UNSEASONED_S
     seconds = _STARTING_S * (2 if printing or run.cpu_is_busy else 1)
     return _Limit(max(seconds, fixed_s or 0), "as it is still starting up")

@@ -22,6 +22,7 @@ _FLAT_WINDOW = 8
 _FAR_BELOW_NORM = 0.68
 # Waiting draws a little more than idling, which is 10 to 25% of a data-centre GPU's limit.
 _LOW_SHARE_OF_LIMIT = 0.4
+_LOW_SHARE_ABOVE_IDLE = 0.25  # of the way to the limit: a T4 idles at half of its own
 _LIGHT_WORK_UTIL = 70
 
 
@@ -39,6 +40,7 @@ class GpuUse:
     recent_util: float | None = None  # smoothed over a few samples
     usual_util: float = 0.0
     usual_power_w: float = 0.0
+    idle_power_w: float | None = None
     work_samples: int = 0
     suspect_powers: list[float] = field(default_factory=list)
 
@@ -54,7 +56,9 @@ class GpuUse:
     def observe(self, gpu: GpuState, *, has_peers: bool) -> None:
         self.index, self.util, self.power_w = gpu.index, gpu.util, gpu.power_w
         self.sharers = max(1, len(gpu.workers))
-        self.load = self._classify(gpu, has_peers)
+        before, self.load = self.load, self._classify(gpu, has_peers)
+        if before == self.load == "idle":  # power lags, so the first idle reading may be high
+            self.idle_power_w = gpu.power_w
         if gpu.util is None:
             return
         recent = gpu.util if self.recent_util is None else self.recent_util
@@ -86,7 +90,14 @@ class GpuUse:
             return low_for_gpu and has_peers  # a lone GPU has nobody to wait for
         if self.usual_util < _LIGHT_WORK_UTIL and low_for_gpu:
             return True  # light work can draw less than waiting does
-        return power_w < _FAR_BELOW_NORM * self.usual_power_w
+        # Alone, a drop is usually lighter work, such as generating, unless it is nearly to idle.
+        may_wait = has_peers or self._is_near_idle(power_w, gpu.power_limit_w or self.usual_power_w)
+        return may_wait and power_w < _FAR_BELOW_NORM * self.usual_power_w
+
+    def _is_near_idle(self, power_w: float, most_w: float) -> bool:
+        idle_w = self.idle_power_w or 0
+        above_idle_w = idle_w + _LOW_SHARE_ABOVE_IDLE * (most_w - idle_w)
+        return power_w < max(_LOW_SHARE_OF_LIMIT * most_w, above_idle_w)
 
 
 def run_load(uses: Collection[GpuUse]) -> RunLoad | None:

@@ -6,11 +6,13 @@ All of it counts watched time only, so a spell in which the node or the bot was 
 from dataclasses import dataclass, field
 
 from bot.state.load import RunLoad
-from collectors.units import DAY
+from collectors.units import DAY, MINUTE
 
 # A pause that starts this soon after an epoch's end or a save belongs to it.
 _BOUNDARY_S = 20.0
 _GAP_MEMORY = 10
+# An app works in bursts and mostly waits. A training soon works this much more than it rests.
+_SUSTAINED_S = 10 * MINUTE
 
 
 @dataclass(slots=True)
@@ -37,6 +39,8 @@ class Rhythm:
     silence_s: float = 0.0  # since it last made progress or its checkpoint grew
     quiet_s: float = 0.0  # of that, the latest stretch in which its GPUs did no work
     busy_s: float = 0.0  # the latest stretch in which they did, on its own account
+    worked_s: float = 0.0  # all such stretches together
+    surplus_s: float = 0.0  # of work over rest, until it counts as sustained
     since_output_s: float | None = None
     aside_s: float = 0.0  # spent saving or evaluating since the last step
     load: RunLoad | None = None
@@ -67,13 +71,22 @@ class Rhythm:
         """Its GPUs are known to be doing no work."""
         return self.load not in ("work", None)
 
+    @property
+    def sustained(self) -> bool:
+        """It has kept its GPUs working for longer than a request would."""
+        return self.surplus_s >= _SUSTAINED_S
+
     def pass_time(self, seconds: float, *, files_seen: bool, own_work: bool) -> None:
         self.watched_s += seconds
         self.silence_s += seconds * files_seen
         if self.since_output_s is not None:
             self.since_output_s += seconds
         self.quiet_s += seconds * self.resting
-        self.busy_s += seconds * (self.load == "work" and own_work)
+        work_s = seconds * (self.load == "work" and own_work)
+        self.busy_s += work_s
+        self.worked_s += work_s
+        if not self.sustained:
+            self.surplus_s = max(0.0, self.surplus_s + work_s - seconds * self.resting)
         # A save that runs beside the training costs it no time.
         self.aside_s += seconds * (self.evaluating or (self.saving and self.resting))
 
@@ -122,8 +135,9 @@ class Rhythm:
         return just_ended or overdue or self.printed_while_busy or self.evaluating
 
     def _end_silence(self) -> None:
-        if self.advances:
-            self.longest_silence.note(self.silence_s, self.watched_s)
+        # Start-up happens once, but the GPU work that led to its first report will come again.
+        silence_s = self.silence_s if self.advances else min(self.silence_s, self.worked_s)
+        self.longest_silence.note(silence_s, self.watched_s)
         self._end_pause()
         self.silence_s = 0.0
 

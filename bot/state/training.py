@@ -8,10 +8,15 @@ from statistics import median
 from bot.state.rhythm import Rhythm
 from bot.state.speed import Speed
 from collectors.events import CheckpointEvent, EpochEvent, ProgressEvent
+from collectors.units import MINUTE
 
 TRIAL_EPOCHS = 5
 _FIRST_TRIAL_EPOCH = 2  # earlier ones include compiling
 _KEPT_SAVES = 16
+_KEPT_GAPS = 8
+_ONE_SAVE_S = MINUTE  # files written this close together
+_UNEVEN_GAPS = 1.75  # a turn that was passed over doubles a gap
+_UNEVEN_EPOCHS = 0.1  # packing and sampling change an epoch's steps a little
 
 
 @dataclass(slots=True)
@@ -21,6 +26,26 @@ class Save:
     size_bytes: int | None
     complete: bool
     at: float
+
+
+@dataclass(slots=True)
+class SaveTimes:
+    """Whether saves come by the clock. Those made only on improving may stop in a healthy run."""
+
+    last_at: float | None = None
+    gaps: list[float] = field(default_factory=list)
+
+    @property
+    def regular(self) -> bool:
+        return bool(self.gaps) and max(self.gaps) < _UNEVEN_GAPS * min(self.gaps) + _ONE_SAVE_S
+
+    def note(self, save: Save) -> None:
+        if any("best" in name for name in save.path.lower().split("/")[-2:]):
+            return
+        if self.last_at is None:
+            self.last_at = save.at
+        elif (gap_s := save.at - self.last_at) >= _ONE_SAVE_S:
+            self.last_at, self.gaps = save.at, [*self.gaps[1 - _KEPT_GAPS :], gap_s]
 
 
 @dataclass(slots=True)
@@ -34,6 +59,7 @@ class Training:
     logs_progress: bool = False  # otherwise its checkpoints are its progress
     logs_steps: bool = False  # otherwise the step is its latest checkpoint's
     stepped_at: float | None = None  # None if the next step's timing cannot be trusted
+    stepped_worked_s: float = 0.0  # the GPU work that it had done by then
     restarts: int = 0  # of the step count
     ended_epoch: float | None = None
     epoch_s: float | None = None
@@ -42,6 +68,7 @@ class Training:
     steps: Speed = field(default_factory=Speed)
     epochs: Speed = field(default_factory=Speed)
     saves: list[Save] = field(default_factory=list)  # oldest first
+    save_times: SaveTimes = field(default_factory=SaveTimes)
 
     @property
     def steps_restart(self) -> bool:
@@ -117,22 +144,40 @@ class Training:
         self, event: ProgressEvent, rhythm: Rhythm, block_s: float, *, new_epoch: bool
     ) -> None:
         since, self.stepped_at = self.stepped_at, event.time
+        worked_s, self.stepped_worked_s = rhythm.worked_s - self.stepped_worked_s, rhythm.worked_s
         if event.step is None or self.step is None or not self.logs_steps:
             return
-        if event.step < self.step or (new_epoch and event.within_epoch):
+        restarted = event.step < self.step or (new_epoch and event.within_epoch)
+        if (restarted or self.reached_total) and self._is_new_stage(event):
+            self._begin_stage()
+        if restarted:
             self.restarts += 1
             rhythm.note_landmark()
         elif since is not None and not event.historic:
             seconds = event.time - since - rhythm.aside_s
             # What is left of a short gap after a save or an evaluation is mostly polling error.
             if seconds > (block_s if rhythm.aside_s else 0):
-                self.steps.add(event.step - self.step, seconds, block_s)
+                self.steps.add(event.step - self.step, seconds, block_s, worked_s)
+
+    def _is_new_stage(self, event: ProgressEvent) -> bool:
+        if _counts_anew(event.epoch, self.epoch) and not event.historic:
+            return True
+        if not (event.total_steps and self.total_steps):
+            return False
+        leeway = _UNEVEN_EPOCHS * (self.steps_restart or event.within_epoch)
+        return abs(event.total_steps - self.total_steps) > leeway * self.total_steps
+
+    def _begin_stage(self) -> None:
+        """Another stage does other work, so the last one's speed says nothing of it."""
+        self.steps, self.epochs = Speed(), Speed()
 
     def note_epoch(self, event: EpochEvent, rhythm: Rhythm, block_s: float) -> None:
         if event.epoch == self.ended_epoch:
             return
         self._note_trial(event)
-        first, self.ended_epoch = self.ended_epoch is None, event.epoch
+        if new_stage := _counts_anew(event.epoch, self.ended_epoch) and not event.historic:
+            self._begin_stage()
+        first, self.ended_epoch = new_stage or self.ended_epoch is None, event.epoch
         self.epoch = max(event.epoch, self.epoch or 0)
         self.logs_progress = True
         if self.steps_restart:
@@ -180,6 +225,7 @@ class Training:
         else:
             rhythm.note_saving()
         if save.complete:
+            self.save_times.note(save)
             rhythm.saving = False
             rhythm.note_landmark()
 
@@ -197,6 +243,11 @@ class Training:
             self.steps.warm = True
             self.steps.add(save.step - self.step, save.at - since, block_s)
         self.step = save.step
+
+
+def _counts_anew(epoch: float | None, before: float | None) -> bool:
+    """Back at the first epoch, counted from 0 or 1. A resume goes back less far."""
+    return epoch is not None and before is not None and epoch <= min(1, before - 1)
 
 
 def _same(loss: float, other: float | None) -> bool:

@@ -91,3 +91,79 @@ def test_it_names_a_likely_cause(line, readings, visitor, cause):
     line.play(10)
     assert "slow fired" in line.alerts
     assert (f"Likely cause: {cause}" in line.text) if cause else ("cause" not in line.text)
+
+
+@pytest.mark.parametrize(
+    ("trained_minutes", "skipped_minutes"),
+    [(0, 6), (0, 45), pytest.param(6, 45, id="restarted-in-place")],
+)
+def test_skipping_batches_with_idle_gpus_is_not_the_usual_speed(
+    line, trained_minutes, skipped_minutes
+):
+    run = line.start()
+    line.play(trained_minutes)
+    run.step, run.load, run.steps_per_s = 0, "idle", 20
+    line.play(skipped_minutes)
+    run.resume()
+    line.play(40)
+    assert line.alerts == []
+    run.steps_per_s = 0.5
+    line.play(10)
+    assert "against its usual 1.0 steps/s" in line.text
+
+
+def test_a_tiny_model_that_shows_no_load_can_still_be_slow(line):
+    run = line.start()
+    run.load = "idle"
+    line.season(run)
+    run.steps_per_s = 0.5
+    line.play(10)
+    assert line.alerts == ["slow fired"]
+
+
+def play_stage(line, run, minutes, steps_per_s, **fields):
+    def report():
+        line.send("progress", run, step=int(run.step), **fields)
+
+    run.logs, run.steps_per_s = False, steps_per_s
+    line.play(minutes, report)
+
+
+@pytest.mark.parametrize("first_step", [0, pytest.param(7200, id="counting-on")])
+def test_a_stage_with_a_new_total_has_a_speed_of_its_own(line, first_step):
+    run = line.start()
+    play_stage(line, run, 40, 3, total_steps=7200)
+    run.step = first_step
+    play_stage(line, run, 40, 1, total_steps=20_000)
+    assert line.alerts == []
+    play_stage(line, run, 10, 0.5, total_steps=20_000)
+    assert "against its usual 1.0 steps/s" in line.text
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        pytest.param({"total_steps": 9000}, {"total_steps": 9000}, id="a-resume"),
+        pytest.param(
+            {"total_steps": 7200, "epoch": 3, "within_epoch": True},
+            {"total_steps": 7150, "epoch": 4, "within_epoch": True},
+            id="a-slightly-shorter-epoch",
+        ),
+    ],
+)
+def test_other_restarts_of_the_count_keep_the_usual_speed(line, before, after):
+    run = line.start()
+    play_stage(line, run, 40, 3, **before)
+    run.step = 0
+    play_stage(line, run, 12, 1, **after)
+    assert line.alerts == ["slow fired"]
+
+
+def test_a_stage_that_counts_its_epochs_anew_has_a_speed_of_its_own(line):
+    run = line.start()
+    run.logs = False
+    for seconds in (60, 180):
+        for epoch in range(12):
+            line.play(seconds / 60)
+            line.send("epoch", run, epoch=epoch, seconds=seconds)
+    assert line.alerts == []

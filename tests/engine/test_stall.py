@@ -252,3 +252,116 @@ def test_files_that_do_not_answer_are_not_silence():
     run.logs, line.heartbeat = False, {"unreadable": [run.id]}
     line.play(60)
     assert line.alerts == []
+
+
+@pytest.mark.parametrize(
+    ("gpus", "power_w", "expected"),
+    [
+        pytest.param([0], 350, [], id="a-lone-gpu-generates"),
+        pytest.param([0], 130, ["stall fired"], id="a-lone-gpu-spins"),
+        pytest.param([0, 1], 350, ["stall fired"], id="peers-may-be-waiting"),
+    ],
+)
+def test_a_flat_drop_in_power(line, gpus, power_w, expected):
+    run = line.start(gpus=gpus)
+    line.season(run)
+    run.hang()
+    line.readings = {"util": 100, "power_w": power_w}
+    line.play(3.5)
+    assert line.alerts == expected
+    line.play(30)
+    assert line.alerts == expected
+
+
+def test_a_lone_gpu_that_idles_at_half_its_limit_is_still_seen_to_spin(line):
+    run = line.start()
+    for util, power_w, minutes in [(0, 34, 1), (99, 68, 50), (100, 38, 3.5)]:
+        line.readings = {"util": util, "power_w": power_w, "power_limit_w": 70}
+        run.steps_per_s = float(util == 99)
+        line.play(minutes)
+    assert line.alerts == ["stall fired"]
+
+
+def test_an_app_that_works_in_bursts_is_idle_and_not_stalled(line):
+    run = line.start("app")
+    run.logs = False
+    for _ in range(12):
+        run.resume()
+        line.play(2)
+        run.hang()
+        line.play(10)
+    assert line.alerts == []
+    line.play(55)
+    assert line.alerts == ["idle fired"]
+
+
+@pytest.mark.parametrize(
+    ("command", "minutes", "load"),
+    [
+        pytest.param("python train.py", 2, "idle", id="by-its-name"),
+        pytest.param("python main.py --num_epochs 3", 2, "idle", id="by-its-options"),
+        pytest.param("python main.py", 11, "idle", id="by-its-sustained-work"),
+        pytest.param("python main.py", 2, "spin", id="no-app-waits-by-spinning"),
+    ],
+)
+def test_a_training_with_no_log_is_told_from_an_app(line, command, minutes, load):
+    run = line.start(command=command)
+    run.logs = False
+    line.play(minutes)
+    run.hang(load)
+    line.play(6)
+    assert line.alerts == ["stall fired"]
+
+
+@pytest.mark.parametrize(
+    ("names", "gaps", "expected"),
+    [
+        pytest.param(["best.pt"], [5, 5, 5, 5], [], id="named-best"),
+        pytest.param(["best_model/model.pt"], [5, 5, 5, 5], [], id="in-a-folder-named-best"),
+        pytest.param(["model.pt"], [5, 5, 5, 10], [], id="passed-over-a-turn"),
+        pytest.param(["model.pt", "ema.pt"], [5], [], id="two-files-of-one-save"),
+        pytest.param(["best.pt", "last.pt"], [5, 5, 5, 5], ["stall fired"], id="also-by-the-clock"),
+    ],
+)
+def test_saves_made_only_on_improving_may_stop(line, names, gaps, expected):
+    run = line.start()
+    run.logs = False
+    for minutes in gaps:
+        line.play(minutes)
+        for name in names:
+            line.send("checkpoint", run, path=f"/out/{name}", complete=True, age_s=0)
+    line.play(120)
+    assert line.alerts == expected
+    run.hang()
+    line.play(9)
+    assert line.alerts == ["stall fired"]
+
+
+@pytest.mark.parametrize(
+    ("first_minutes", "seconds"),
+    [
+        pytest.param(60, 3600, id="from-its-start"),
+        pytest.param(60, None, id="with-no-epoch-time"),
+        pytest.param(5, 3600, id="attached-late-in-an-epoch"),
+    ],
+)
+def test_two_lines_at_an_epochs_end_are_not_its_rhythm(line, first_minutes, seconds):
+    run = line.start()
+    run.logs = False
+    for epoch, minutes in enumerate([first_minutes, 60, 60], 1):
+        line.play(minutes)
+        line.send("epoch", run, epoch=epoch, seconds=seconds)
+        line.play(1 / 3)
+        line.send("progress", run, epoch=epoch, loss=1 / epoch)
+    assert line.alerts == []
+    line.play(155)
+    assert line.alerts == ["stall fired"]
+
+
+def test_long_epochs_earn_no_patience_for_a_run_that_reports_within_them(line):
+    run = line.start()
+    line.play(60)
+    line.send("epoch", run, epoch=1, seconds=3600)
+    run.hang("work")
+    line.play(46)
+    assert line.alerts == ["stall fired"]
