@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TypedDict
 
 from collectors.checkpoints.final_metrics import read_final_metrics
@@ -19,11 +21,14 @@ from collectors.events import (
     RunError,
 )
 from collectors.host.files import printable
+from collectors.host.masking import mask
 from collectors.logs.reading import Fault, Reading
+from collectors.runs.afar import FileSubject
 from collectors.runs.clues import Subject
 from collectors.runs.folders import OutputFolders
+from collectors.runs.locate import ProcessSubject
 from collectors.runs.logset import LogSet
-from collectors.runs.outcome import outcome_of
+from collectors.runs.outcome import Setbacks, outcome_of
 from collectors.runs.view import Shared, View
 
 _LONGEST_SEARCH_GAP_S = 60.0
@@ -32,6 +37,11 @@ _NO_LOG = (
     "No log can be read, so it is judged by its GPUs and files. Send its output to a file "
     "(`> train.log 2>&1`, or `2>&1 | tee train.log`), or start it with GPUWARD_LOG set."
 )
+_NO_NAMED_LOG = (
+    "{setting} names `{name}`, but no such file has been written that can be read, so it is "
+    "judged by its GPUs and files. Check the name."
+)
+_MOST_NAME_CHARS = 200
 _NO_PROGRESS = (
     "Its log shows no step or epoch yet. If it should, run Python with `-u`, or check the log "
     "with `gpuward inspect`."
@@ -64,6 +74,8 @@ class RunWatcher:
         self._active_at = time.monotonic()
         self._told_error: Fault | None = None
         self._error_stands = self._hooked = self._training = False
+        self._setbacks = Setbacks()
+        self._no_log = _NO_LOG
         self._told_free: int | None = None
         self._last_lines: list[str] | None = None
 
@@ -72,6 +84,7 @@ class RunWatcher:
         fresh = Head(time=now, node=self._node, run=subject.id, historic=False)
         historic = Head(**{**fresh, "historic": True})
         attaching = self._attached_at is None
+        self._setbacks.note_poll(now)
         events = [*self._log_events(fresh)] if self._logs.poll() else []
         if self._search_is_due(now):
             self._search(subject, now)
@@ -121,13 +134,13 @@ class RunWatcher:
         clues = subject.clues(self._folders.known)
         self._logs.choose(clues.matches, subject, contested=clues.contested)
         self._logs.add(clues.logs, subject)
-        self._hooked = clues.hooked
+        self._hooked, self._no_log = clues.hooked, _no_log_hint(subject)
         self._folders.note(clues)
 
     def _log_events(self, head: Head, *, final: bool = False) -> Iterator[Event]:
         """`final`: unfinished lines now count whole, which is no sign that the run carried on."""
         before, now = self.reading, self._logs.reading
-        self.reading = now
+        self.reading, stood = now, self._error_stands
         for epoch, seconds in _new_epochs(before, now):
             yield EpochEvent(
                 **head, epoch=epoch, seconds=seconds, own=self._logs.holds_only_this_run
@@ -154,6 +167,14 @@ class RunWatcher:
             # The reader gives none from history.
             yield ErrorEvent(**Head(**{**head, "historic": False}), error=error)
         self._told_error = now.error
+        if head["historic"]:
+            return
+        if (cleared := now.recovery) and cleared != before.recovery:
+            self._setbacks.note_cleared(cleared.error, head["time"], cleared.interrupted)
+        elif stood and now.error and not self._error_stands:
+            self._setbacks.note_cleared(now.error, head["time"])
+        if moved:
+            self._setbacks.note_progress(head["time"])
 
     def _file_events(self, subject: Subject, head: Head, shared: Shared) -> Iterator[Event]:
         before, self.checkpoints = self.checkpoints, self._folders.scan(subject, self.step, shared)
@@ -188,7 +209,7 @@ class RunWatcher:
         logs, folders, reading = self._logs.names, self._folders.known, self.reading
         blind_spots = self._logs.problems
         if not logs:
-            blind_spots.append(_NO_LOG)
+            blind_spots.append(self._no_log)
         elif not blind_spots and _position(reading) == _NO_POSITION:
             blind_spots.append(_NO_PROGRESS)
         blind_spots += [_IN_DOUBT] * self._logs.in_doubt
@@ -217,12 +238,27 @@ class RunWatcher:
         ours = [each for each in self.checkpoints if each.written >= subject.started]
         error = _as_error(self.reading.error) if self._error_stands else None
         outcome = outcome_of(self.reading, error, ours, has_final_metrics=final is not None)
+        if outcome == "unknown" and (fatal := self._setbacks.fatal(head["time"])):
+            reading = replace(self.reading, interrupted=fatal.interrupted)
+            error = _as_error(fatal.error)
+            outcome = outcome_of(reading, error, ours, has_final_metrics=False)
         return RunEndedEvent(
             **head,
             outcome=outcome,
             error=error if outcome == "failed" else None,
             metrics=final or dict(self.reading.metrics),
         )
+
+
+def _no_log_hint(subject: Subject) -> str:
+    if isinstance(subject, ProcessSubject) and (name := subject.run.variable("LOG")):
+        setting = "GPUWARD_LOG"
+    elif isinstance(subject, FileSubject) and subject.hints.log:
+        setting, name = "Its log setting", str(subject.hints.log)
+    else:
+        return _NO_LOG
+    shown = mask(printable(Path(name)))[-_MOST_NAME_CHARS:]
+    return _NO_NAMED_LOG.format(setting=setting, name=shown)
 
 
 def _as_error(fault: Fault | None) -> RunError | None:

@@ -27,6 +27,17 @@ class Node:
     def start(self, name, **hints):
         self.subjects[name] = FileSubject(name, self.now - 1, hints=Hints(**hints))
 
+    async def start_job(self, name, *logs):
+        for log in logs:
+            (self.folder / log).touch()
+        job = Job(id="7", user="ana", state="running", logs=[str(self.folder / x) for x in logs])
+        self.subjects[name] = FileSubject(name, self.now - 1, job)
+        await self.poll()
+
+    async def end(self, name):
+        del self.subjects[name]
+        return (await self.poll())[-1]
+
     def write(self, name, text):
         with (self.folder / name).open("a") as file:
             print(text, file=file)
@@ -40,6 +51,10 @@ class Node:
 
     async def descriptions(self, after_s=10):
         return [event for event in await self.poll(after_s) if event.type == "run"]
+
+
+def steps(first, last):
+    return "\n".join(f"step {step}/300 loss 0.5" for step in range(first, last + 1))
 
 
 @pytest.fixture
@@ -97,10 +112,7 @@ async def test_once_a_second_run_writes_to_a_log_its_steps_are_neithers(node):
     assert all("Other runs write" in each.view.blind_spots[0] for each in node.runs.live.values())
 
 
-@pytest.mark.parametrize(
-    ("afterwards", "outcome"), [("", "failed"), ("\rstep 3 loss 1.8", "unknown")]
-)
-async def test_only_new_progress_clears_an_error_in_another_log(node, afterwards, outcome):
+async def test_a_last_number_that_counts_at_the_end_clears_no_error_in_another_log(node):
     out, err = node.folder / "job.out", node.folder / "job.err"
     out.write_text("step 1 loss 2.0")
     err.touch()
@@ -110,9 +122,98 @@ async def test_only_new_progress_clears_an_error_in_another_log(node, afterwards
     out.write_text("step 1 loss 2.0\rstep 2 loss 1.9")  # its last number counts only at the end
     node.write("job.err", "torch.OutOfMemoryError: CUDA out of memory.")
     await node.poll()
-    out.write_text(f"step 1 loss 2.0\rstep 2 loss 1.9{afterwards}")
-    del node.subjects["a"]
-    assert (await node.poll())[-1].outcome == outcome
+    assert (await node.end("a")).outcome == "failed"
+
+
+OOM = "Traceback (most recent call last):\nRuntimeError: CUDA out of memory."
+CTRL_C = "Traceback (most recent call last):\nKeyboardInterrupt"
+
+
+@pytest.mark.parametrize("error_log", ["job.out", "job.err"])
+@pytest.mark.parametrize(
+    ("error", "polls", "outcome"),
+    [
+        # In each poll, E is the error and S some steps. The run is gone at the last.
+        pytest.param(OOM, "ES", "failed", id="all-at-once"),
+        pytest.param(OOM, "S ES - -", "failed", id="slow-to-exit"),
+        pytest.param(OOM, "S E - - - - - S", "failed", id="flushed-after-an-upload"),
+        pytest.param(OOM, "E S S", "failed", id="flush-split-between-polls"),
+        pytest.param(CTRL_C, "E S", "cancelled", id="interrupted"),
+        pytest.param(OOM, "E S S S", "unknown", id="carried-on"),
+        pytest.param(OOM, "E S - - - - -", "unknown", id="killed-much-later"),
+        pytest.param(OOM, "E S S S E S", "unknown", id="survived-it-before"),
+    ],
+)
+async def test_steps_that_land_as_a_run_exits_are_no_recovery(
+    node, error_log, error, polls, outcome
+):
+    await node.start_job("a", "job.out", "job.err")
+    *earlier, _ = polls = polls.split()
+    for number, written in enumerate(polls):
+        if "E" in written:
+            node.write(error_log, error)
+        if "S" in written:
+            node.write("job.out", steps(10 * number + 1, 10 * number + 9))
+        if number < len(earlier):
+            await node.poll()
+    ended = await node.end("a")
+    assert ended.outcome == outcome
+    assert (ended.error and ended.error.kind) == ("cuda_oom" if outcome == "failed" else None)
+
+
+async def test_a_last_step_is_not_the_end_once_another_fold_is_announced(node):
+    await node.start_job("a", "job.out")
+    node.write("job.out", f"{steps(299, 300)}\nFold 2/5")
+    assert (await node.end("a")).outcome == "unknown"
+
+
+@pytest.mark.parametrize("line", ["step {}/300 loss 0.5", "step {} loss 0.5", "epoch {} loss 0.5"])
+async def test_the_lead_passes_from_each_folds_log_to_the_next(node, line):
+    node.start("a", output_dir=node.folder)
+    for fold in range(1, 12):
+        node.write(f"fold{fold}.log", "Loading")
+        await node.poll(after_s=60)
+        told = []
+        for number in (1, 2, 3, 4, 300):
+            node.write(f"fold{fold}.log", line.format(number))
+            (event,) = [x for x in await node.poll() if x.type in ("progress", "output")]
+            told.append(event.working if event.type == "output" else event.step or event.epoch)
+        assert told == ([1, 2] if fold == 1 else [True, True]) + [3, 4, 300]
+
+
+@pytest.mark.parametrize("polls", [1, 5])
+async def test_an_earlier_folds_log_does_not_make_a_killed_run_finished(node, polls):
+    await node.start_job("a", "fold1.log", "fold2.log")
+    node.write("fold1.log", "Epoch 9/9 loss 0.5\nTraining finished")
+    await node.poll()
+    for epoch in range(1, polls + 1):
+        node.write("fold2.log", f"Epoch {epoch}/9 loss 0.5")
+        await node.poll()
+    assert (await node.end("a")).outcome == "unknown"
+
+
+async def test_a_lagging_log_never_takes_the_lead(node):
+    await node.start_job("a", "late.log", "live.log")
+    told = []
+    for name, step in [
+        *[("live", 100), ("late", 40), ("late", 80), ("live", 290), ("late", 280)],
+        *[("live", 5), ("late", 290), ("live", 10), ("late", 5), ("live", 300), ("late", 290)],
+    ]:
+        node.write(f"{name}.log", steps(step, step))
+        told += [event.step for event in await node.poll() if event.type == "progress"]
+    assert told == [100, 290, 5, 10, 300]
+    assert (await node.end("a")).outcome == "finished"
+
+
+async def test_a_named_log_that_is_missing_is_named(node, children):
+    child = children.start(["sleep", "600"], env={"GPUWARD_LOG": "nope.log"}, cwd=node.folder)
+    await until(lambda: "GPUWARD_LOG" in read_process(child.pid).environ)
+    gpu = Gpu(index=0, uuid="GPU-0", processes=[GpuProcess(pid=child.pid, mem_mib=9000)])
+    (run,) = RunTracker("gpu1", in_jobs=False).count([gpu], node.now).runs.values()
+    node.subjects[run.id] = ProcessSubject(run)
+    assert "GPUWARD_LOG names `nope.log`" in (await node.descriptions())[-1].blind_spots[0]
+    node.write("nope.log", "step 1 loss 2.0")
+    assert "nope.log" not in str((await node.descriptions())[-1].blind_spots)
 
 
 @needs_root
@@ -131,6 +232,7 @@ async def test_a_run_that_gives_up_root_is_read_with_its_new_rights(node, childr
         env={"GPUWARD_LOG": str(node.folder / "private.log")},
         stdin=subprocess.PIPE,
     )
+    await until(lambda: "GPUWARD_LOG" in read_process(child.pid).environ)  # empty during an exec
     tracker = RunTracker("gpu1", in_jobs=False)
     node.write("private.log", "for root alone")
     (node.folder / "private.log").chmod(0o600)
