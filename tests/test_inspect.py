@@ -34,3 +34,24 @@ async def test_what_cannot_be_inspected_is_a_usage_error(tmp_path, target):
     result = await gpuward("inspect", target, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     assert target in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("model_step_40.pt", b"PK\x03\x04 cut short", "growing"),
+        ("embeddings.pt", b"PK\x03\x04", "no checkpoint by itself"),
+        ("folder", None, "No log or checkpoint"),
+        ("a.log", b"", "It is empty"),
+        ("a.png", b"\x89PNG\0\0\0", "not text"),
+        ("a.log", "hello\n".encode("utf-16"), "log_patterns"),
+        ("a.log", b"ValueError: bad\nstep 5 loss 0.5\n", "Error before last steps: ValueError"),
+    ],
+)
+def test_what_it_says_fits_the_target(tmp_path, capsys, name, content, said):
+    path = tmp_path / name
+    path.mkdir() if content is None else path.write_bytes(content)
+    show(str(path), None, as_json=False)
+    shown = " ".join(capsys.readouterr().out.split())
+    assert said in shown
+    assert ("log_patterns" in shown) == (said == "log_patterns")

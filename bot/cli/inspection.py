@@ -12,14 +12,16 @@ from bot.cards import Card
 from bot.cli.errors import UsageError, plain_errors
 from bot.config import load_config
 from bot.terminal.text import as_text
+from collectors.checkpoints import names
 from collectors.checkpoints.final_metrics import read_final_metrics
 from collectors.checkpoints.scan import Checkpoint, CheckpointScanner
 from collectors.config import CollectorSettings
 from collectors.events import Gpu, GpuProcess
-from collectors.host.files import printable
+from collectors.host.files import open_regular, printable
 from collectors.host.lanes import in_thread
 from collectors.host.processes import descendants, read_process
 from collectors.logs.follow import read_file
+from collectors.logs.lines import decoder_for
 from collectors.logs.reading import Reading
 from collectors.runs import commands
 from collectors.runs.clues import log_at
@@ -32,6 +34,7 @@ from collectors.units import MIB, format_mib
 Json = dict[str, Any]
 
 _MOST_LOGS = 8
+_HEAD_BYTES = 4096
 _SHOWN_OF_A_LIST = 10
 
 
@@ -44,17 +47,21 @@ def show(target: str, config_file: Path | None, *, as_json: bool) -> None:
                 found = _of_folder(path.absolute(), settings.log_patterns)
             elif target.isdecimal() and not path.exists():
                 found = asyncio.run(_of_process(int(target), settings))
+            elif names.extension(path.name):
+                found = _of_save(path.absolute())
             else:
                 found = _of_reading(read_file(path, settings.log_patterns))
+            shown = json.dumps(found, indent=2) if as_json else as_text(_card(target, path, found))
         except OSError as error:
             raise UsageError(
                 f"{target}: {error.strerror}. Name a log file, an output folder or a pid."
             ) from None
-    print(json.dumps(found, indent=2) if as_json else as_text(_card(target, found)))
+    print(shown)
 
 
 def _of_reading(reading: Reading) -> Json:
     whole_run = not reading.within_epoch
+    cleared = reading.recovery and reading.recovery.error
     return {
         "step": reading.step if whole_run else None,
         "total_steps": reading.total_steps if whole_run else None,
@@ -63,6 +70,8 @@ def _of_reading(reading: Reading) -> Json:
         "epoch_seconds": [_number(seconds) for _, seconds in reading.epoch_times] or None,
         "error": reading.error and reading.error.kind,
         "error_text": reading.error and reading.error.text,
+        # Buffered steps can land after a traceback, and a file alone does not show when.
+        "error_before_last_steps": cleared.text if cleared and not reading.error else None,
         "step_in_epoch": None if whole_run else reading.step,
         "total_epochs": reading.total_epochs,
         "finished": reading.finished,
@@ -84,6 +93,12 @@ def _of_folder(folder: Path, patterns: Sequence[str]) -> Json:
     if (final := read_final_metrics([folder], 0)) is not None:
         found["metrics"] = {name: _number(value) for name, value in final.items()}
     return found | {"logs": [printable(log.name) for log in logs]}
+
+
+def _of_save(file: Path) -> Json:
+    open_regular(file).close()  # for the usual error, if it is not there
+    saves = CheckpointScanner().scan([file.parent], only=lambda path: path in (file, file.parent))
+    return _of_reading(Reading()) | _of_checkpoints(saves)
 
 
 async def _of_process(pid: int, settings: CollectorSettings) -> Json:
@@ -140,7 +155,7 @@ def _number(value: float | None) -> float | str | None:
     return int(value) if value == int(value) else value
 
 
-def _card(target: str, found: Json) -> Card:
+def _card(target: str, path: Path, found: Json) -> Card:
     rows = [
         (
             each["state"],
@@ -157,9 +172,25 @@ def _card(target: str, found: Json) -> Card:
         if value is not None and value is not False and value not in ([], {})
     ]
     if not facts and not rows:
-        lines = ["Nothing was understood. For a log, add a pattern to collector.log_patterns."]
+        lines = [_why_nothing(path)]
     table = (("CHECKPOINT", "STEP", "SIZE", "PATH"), *rows) if rows else ()
     return Card(target, lines=tuple(lines), facts=tuple(facts), table=table)
+
+
+def _why_nothing(path: Path) -> str:
+    if path.is_dir():
+        return "No log or checkpoint was found. Name a run's output folder, its log or its pid."
+    if names.extension(path.name):
+        return "It is no log, and no checkpoint by itself. Name its folder to see the saves there."
+    with open_regular(path) as file:
+        head = file.read(_HEAD_BYTES)
+    if not head:
+        return "It is empty. If a run is writing to it, start Python with `-u`."
+    if "tfevents" in path.name:
+        return "It holds no training scalars yet."
+    if "\0" in decoder_for(head).decode(head).lstrip("\0"):
+        return "It is not text. Name a log file, an output folder or a pid."
+    return "Nothing was understood. For a log, add a pattern to collector.log_patterns."
 
 
 def _in_words(value: object) -> str:
