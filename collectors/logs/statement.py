@@ -115,8 +115,8 @@ def _read_text(line: str, *, on_bar: bool = False) -> Statement:
         said.evaluation = labels.read_label(line[-100:]).opens_evaluation is True
         return said
     fields = [each for each in named_by_position(fields) if not _is_everyday_loss(each)]
-    if not fields:
-        return said
+    if not any(each.label.words or each.total for each in fields):
+        return said  # bare numbers come by the thousand, as in a printed array
     evaluating = _evaluation_scopes(fields)
     _read_loss(said, fields, evaluating)
     has_loss = any(each.label.role is Role.LOSS for each in fields)
