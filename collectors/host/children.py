@@ -1,7 +1,37 @@
-"""Starting our own modules as child processes."""
+"""Starting child processes."""
 
+import asyncio
+import os
+import signal
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import TypeVar
+
+Capture = TypeVar("Capture", bound=asyncio.SubprocessProtocol)
+
+
+async def start_group(
+    capture: Callable[[], Capture], argv: Sequence[str], env: Mapping[str, str], stdin: int
+) -> tuple[asyncio.SubprocessTransport, Capture]:
+    """A command in a process group of its own.
+
+    By the low-level call, because only its transport can let go of pipes that a stuck child holds.
+    """
+    start = asyncio.get_running_loop().subprocess_exec
+    starting = asyncio.ensure_future(
+        start(capture, *argv, env=env, stdin=stdin, start_new_session=True)
+    )
+    try:
+        return await asyncio.shield(starting)
+    except asyncio.CancelledError:
+        # asyncio would kill the command alone, and then wait for its children to close the pipes.
+        with suppress(OSError):
+            transport, _ = await starting
+            with closing(transport):
+                os.killpg(transport.get_pid(), signal.SIGKILL)
+        raise
 
 
 def python_module(name: str) -> list[str]:

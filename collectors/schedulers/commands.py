@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import cast
 
+from collectors.host.children import start_group
 from collectors.schedulers.base import Finished, RunCommand, SchedulerError
 
 # Longer than the 10 s after which Slurm's own commands give up and say why.
@@ -28,14 +29,8 @@ class _Capture(asyncio.SubprocessProtocol):
 
 async def local_command(argv: Sequence[str], env: Mapping[str, str], timeout: float) -> Finished:
     """A `RunCommand` for this machine."""
-    # The low-level call, because only its transport can let go of pipes that a stuck child holds.
-    transport, capture = await asyncio.get_running_loop().subprocess_exec(
-        _Capture,
-        *argv,
-        stdin=asyncio.subprocess.DEVNULL,
-        env={**os.environ, "LC_ALL": "C", **env},
-        start_new_session=True,
-    )
+    variables = {**os.environ, "LC_ALL": "C", **env}
+    transport, capture = await start_group(_Capture, argv, variables, asyncio.subprocess.DEVNULL)
     try:
         await asyncio.wait_for(capture.done.wait(), timeout)
     finally:

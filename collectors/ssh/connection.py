@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Self
 
 from collectors.config import SshSettings
+from collectors.host.children import start_group
 from collectors.schedulers.base import Finished, RunCommand
 
 _MOST_OUTPUT_BYTES = 32 * 1024 * 1024
@@ -173,16 +174,12 @@ class _Capture(asyncio.SubprocessProtocol):
 
 
 async def _ssh(arguments: Sequence[str], given: bytes, timeout_s: float) -> Finished:
+    # BatchMode does not reach a jump host's ssh. With no terminal or askpass, it cannot ask.
+    env = {name: value for name, value in os.environ.items() if name != "DISPLAY"}
+    env["SSH_ASKPASS_REQUIRE"] = "never"
     try:
-        # BatchMode does not reach a jump host's ssh. With no terminal or askpass, it cannot ask.
-        transport, capture = await asyncio.get_running_loop().subprocess_exec(
-            _Capture,
-            "ssh",
-            *arguments,
-            env={name: value for name, value in os.environ.items() if name != "DISPLAY"}
-            | {"SSH_ASKPASS_REQUIRE": "never"},
-            start_new_session=True,
-        )
+        argv = ["ssh", *arguments]
+        transport, capture = await start_group(_Capture, argv, env, asyncio.subprocess.PIPE)
     except FileNotFoundError:
         raise SshError("there is no ssh on PATH; install the OpenSSH client") from None
     try:
