@@ -99,10 +99,10 @@ def _overlaps(run: Run, node: Node, gpu: GpuState, cluster: Cluster) -> Iterator
         together = (seat for seat in gpu.workers if seat.slice == mine.slice)
         sides = (_Side(cluster.runs[seat.run], seat) for seat in together if seat.run)
         queue = sorted((side for side in sides if not side.run.ignored), key=lambda s: s.arrival)
-        for position, later in enumerate(queue):
-            rivals = (each for each in queue[:position] if _conflict(each.run, later.run, cluster))
-            if (first := next(rivals, None)) and first.run is run:
-                yield _Overlap(node, gpu, first, later)
+        own = next((n for n, side in enumerate(queue) if side.run is run), len(queue))
+        for later in (each for each in queue[own + 1 :] if _conflict(run, each.run, cluster)):
+            if not any(_conflict(earlier.run, later.run, cluster) for earlier in queue[:own]):
+                yield _Overlap(node, gpu, queue[own], later)
 
 
 def _conflict(one: Run, other: Run, cluster: Cluster) -> bool:
