@@ -76,10 +76,12 @@ class Newcomers:
                 return f"field `node`: the bot holds at most {MOST_NODES:,} nodes; reuse a name"
             self._nodes.add(event.node)
         known, live = node.runs if node else set(), self._live[event.node]
-        if isinstance(event, RunEndedEvent):
-            live.discard(event.run)
-            return None
         for run in _runs_in(event):
+            if run not in known and (home := _other_home(run, event.node, cluster)):
+                return f"field `run`: it is a run of {home}, which has a collector; use another id"
+            if isinstance(event, RunEndedEvent):
+                live.discard(run)
+                continue
             if run in known or run in live:
                 continue
             if len(known) + len(live) >= MOST_RUNS_ON_A_NODE:
@@ -91,6 +93,16 @@ class Newcomers:
                 self._runs.add(run)
             live.add(run)
         return None
+
+
+def _other_home(part_id: str, sender: str, cluster: Cluster) -> str | None:
+    """The other node whose collector alone may speak of it. Any login node may follow a job."""
+    if (run := cluster.run_of(part_id)) is None:
+        return None
+    is_collector = sender in cluster.nodes and cluster.nodes[sender].source == "collector"
+    parts = (x for x in run.parts if x.id == part_id and not (x.from_afar and is_collector))
+    homes = (cluster.nodes[part.node] for part in parts if part.node != sender)
+    return next((node.name for node in homes if node.source != "publisher"), None)
 
 
 def _runs_in(event: Event) -> Iterator[str]:

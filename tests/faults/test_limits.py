@@ -113,6 +113,15 @@ def test_a_queue_that_cannot_fit_loses_only_waiting_jobs():
     assert fitted(short := queue_of(1000)) == short
 
 
+@pytest.mark.parametrize("kind", ["progress", "run_ended"])
+async def test_nobody_speaks_of_a_collectors_run_under_another_nodes_name(bot, kind):
+    await publish(bot, event(node="gpu1", run="a"))
+    await until(lambda: "a" in bot.cluster.runs)
+    bot.cluster.nodes["gpu1"].source = "collector"
+    status, error = await publish(bot, event(kind, run="a"))
+    assert (status, "it is a run of gpu1" in error) == (409, True)
+
+
 async def test_publishers_create_only_so_many_nodes(bot, monkeypatch):
     monkeypatch.setattr(admission, "MOST_NODES", 3)
     beats = [event("heartbeat", node=name) for name in "abcd"]
