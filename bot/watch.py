@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bot.app import Bot, Options, running
 from bot.cards import Notice, harmless
+from bot.commands.overview import is_halted, troubles
 from bot.config import Config, ServerSettings
 from bot.engine import Change, Engine
 from bot.state import phrases
@@ -36,8 +37,12 @@ async def watch(
     def say(text: str) -> None:
         write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}")
 
+    last_told: Notice | None = None
+
     def echo(change: Change) -> None:
-        if isinstance(change, Notice) and change.thread is None:
+        nonlocal last_told
+        if isinstance(change, Notice) and change.thread is None and change != last_told:
+            last_told = change
             say(as_text(change.card))
 
     interval_s = given.collector.interval
@@ -101,7 +106,8 @@ def _is_requeued(bot: Bot, job: str | None) -> bool:
 
 def _waiting(jobs: JobWatch | None, job: str | None) -> str:
     if jobs and jobs.queue and jobs.queue.jobs:
-        return f"job {job} is {jobs.queue.jobs[0].state}; waiting"
+        found = jobs.queue.jobs[0]
+        return f"job {job} is {'over' if found.is_over else found.state}; waiting"
     return "waiting for the scheduler" if job else "starting"
 
 
@@ -109,7 +115,9 @@ def _status(engine: Engine, run: Run) -> str:
     training, save = run.training, run.training.last_save
     gpus = [gpu for node in engine.cluster.nodes.values() for gpu in node.gpus]
     ours = {use.index for use in run.gpus.values()}
-    rate, step = training.steps.recent, phrases.step(run)
+    rate, eta_s, step = training.steps.recent, training.eta_s, phrases.step(run)
+    if is_halted(troubles(engine, run)):
+        rate = eta_s = None
     fields = [
         *(
             f"GPU{gpu.index} {gpu.util:.0f}% {(gpu.mem_used_mib or 0) / 1024:.1f} GiB"
@@ -121,7 +129,7 @@ def _status(engine: Engine, run: Run) -> str:
         training.loss is not None and f"loss {training.loss:.4g}",
         rate and phrases.speed(rate, "step"),
         training.epoch_s and f"{training.epoch_s:.1f} s/epoch",
-        training.eta_s and f"ETA {format_duration(training.eta_s)}",
+        eta_s and f"ETA {format_duration(eta_s)}",
         not run.parts[0].logs and "waiting for its log",
         run.log_in_doubt and "the log could be another job's, so no speed gate acts: name one file",
     ]

@@ -54,7 +54,8 @@ class Agent:
         self._sight = Sight()
         self._driver: Health | None = None
         self._sampled_at = now()
-        self.answer = Answerer(settings, state_dir, self._runs, self.jobs, self._sight, now).answer
+        answerer = Answerer(settings, state_dir, self._runs, self.jobs, self._sight, now)
+        self.answer, self._pauses = answerer.answer, answerer.pauses
 
     async def run(self) -> None:
         async with self._ssh if self._settings.scheduler_host else nullcontext():
@@ -72,10 +73,12 @@ class Agent:
         try:
             await poll_for_ever(polls)
         finally:
+            self._pauses.resume_all()
             self._runs.close()
             await self._gpus.close()
 
     async def heartbeat(self) -> None:
+        self._pauses.resume_lapsed()
         overdue_s = max(_LEAST_OVERDUE_S, 2 * self._settings.interval)
         # While a sample hangs in the driver or in /proc, no run's files are read either.
         blocked = self._now() - self._sampled_at > overdue_s

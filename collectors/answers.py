@@ -52,6 +52,7 @@ class Answerer:
         self._settings, self._runs, self._sight, self._now = settings, runs, sight, now
         self._jobs = jobs
         self._stopper = Stopper(state_dir / "cancels")
+        self.pauses = self._stopper.pauses
 
     async def answer(self, request: Request) -> Answer:
         if self._now() > request.expires:
@@ -73,13 +74,16 @@ class Answerer:
     async def _cancel_step(self, request: CancelStep, followed: Followed | None) -> Answer:
         # One cancel may cover several parts on this node.
         key = f"{request.cancel}-{hashlib.sha256(request.run.encode()).hexdigest()[:12]}"
+        if not isinstance(request, Prepare):
+            self._stopper.set_script_paused(key, paused=request.pause_script)
         if isinstance(request, Signal):
             await self._stopper.signal(key, request.delay_s)
             return Answer(id=request.id)
         if isinstance(request, End):
             await self._stopper.end(key)
-        if followed and (followed.view.own_saves is not None or not followed.view.output_dirs):
-            await self._runs.read(followed)  # only that shows whether a new checkpoint is its own
+        if followed and (request.others_dirs or not _has_its_own_folder(followed.view)):
+            # Only a read shows whether a new checkpoint is its own.
+            await self._runs.read(followed, list(map(Path, request.others_dirs)))
         view = followed.view if followed else View()
         if not isinstance(request, Prepare):
             status = await self._stopper.status(key, view, self._sight.on_gpus)
@@ -87,8 +91,13 @@ class Answerer:
         if followed is None and not self._sight.knows_all_runs:
             return Answer(id=request.id, failure="its node has not listed its runs yet")
         subject = followed.subject if followed and not followed.ended else None
-        await self._stopper.prepare(key, subject, view, for_sigterm=request.for_sigterm)
+        step = followed.watcher.step if followed else None
+        await self._stopper.prepare(key, subject, view, step, for_sigterm=request.for_sigterm)
         return Answer(id=request.id)
+
+
+def _has_its_own_folder(view: View) -> bool:
+    return bool(view.output_dirs) and view.own_saves is None
 
 
 async def _glimpse(followed: Followed | None) -> Glimpse:

@@ -73,9 +73,12 @@ class JobWatch:
         if self._only_job is None:
             return await scheduler.queue(only_user)
         job = await scheduler.job(self._only_job)
-        if job is None and self.queue and self.queue.jobs:
-            job = self.queue.jobs[0]
-            job = job if job.is_over else job.model_copy(update={"state": "ended"})
+        last = self.queue.jobs[0] if self.queue and self.queue.jobs else None
+        if last and job is None:
+            job = last if last.is_over else last.model_copy(update={"state": "ended"})
+        elif last and job and job.is_over and job.started is None:
+            # Grid Engine's accounting gives little but the state, and a run goes by its start.
+            job = last.model_copy(update={"state": job.state, "ends_by": None})
         return Queue([job] if job else [], {}, only_mine=True)
 
     async def end(self, request: EndJob) -> Answer:

@@ -1,7 +1,9 @@
 """Following one named run, and no other: by its job, or by its log or folder alone."""
 
+import glob
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from collectors.checkpoints.final_metrics import read_final_metrics
@@ -9,6 +11,7 @@ from collectors.events import Gpu, Job
 from collectors.host.lanes import Lane
 from collectors.host.processes import ProcessId, live_stat, writers_of
 from collectors.jobs import JobWatch
+from collectors.rivals import RivalSearch
 from collectors.runs.afar import FileSubject, Hints
 from collectors.runs.followed import Followed, FollowedRuns
 from collectors.runs.outcome import took_last_step
@@ -34,6 +37,8 @@ class OneRun:
         self._writers: set[ProcessId] = set()
         self._glimpsed: set[ProcessId] = set()
         self._look_at = 0.0
+        has_gate = hints.tuning.keep_under_s or hints.tuning.cancel_over_s
+        self._rivals = RivalSearch() if has_gate and glob.has_magic(str(hints.log)) else None
 
     async def select(
         self, census: Census, jobs: JobWatch, runs: FollowedRuns, *, no_gpus: bool
@@ -45,6 +50,11 @@ class OneRun:
         over = followed is not None and (followed.ended or await self._is_over(followed, job))
         if subject is None or over:
             return Selection({}, _relabelled(census.gpus, set(), ""), [])
+        if self._rivals and job:
+            # A job that starts after the log was found cannot have made it.
+            if not (followed and followed.view.logs and self._rivals.found.answered):
+                self._rivals.keep_up(jobs, job)
+            subject = replace(subject, rivals=self._rivals.found)
         writers = {each.pid for each in self._writers}
         local = {
             key

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,11 +22,15 @@ class Plan(Record):
     ranks: list[ProcessId] = []
     rank_numbers: frozenset[int] = frozenset()
     family: list[ProcessId] = []  # the root, the ranks and their descendants
+    script: ProcessId | None = None  # that started it
+    job_scripts: list[ProcessId] = []
+    paused: bool = False  # those were, and may still be
     output_dirs: list[str] = []
     foreign_dirs: list[str] = []
     own_saves: list[str] | None = None  # None: whatever is in those folders
     at: float  # by this machine's clock, which its files share
     already_there: dict[str, float] = {}  # checkpoints, and when each was written
+    passed_step: int = 0  # a new checkpoint from before this step is a copy of an old one
     signalled: bool = False
 
     def seeing(self, view: View) -> "Plan":
@@ -54,6 +59,12 @@ class Plans:
 
     def __contains__(self, key: str) -> bool:
         return key in self._unwritten or self._is_on_disk(key)
+
+    def on_disk(self) -> Iterator[Plan]:
+        with suppress(OSError):
+            for file in self._folder.glob("*.json"):
+                with suppress(OSError, RefusedError):
+                    yield self.get(file.stem)
 
     def get(self, key: str) -> Plan:
         if plan := self._unwritten.get(key):

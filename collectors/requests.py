@@ -18,6 +18,8 @@ class BaseRequest(Record):
 
 class CancelStep(BaseRequest):
     cancel: CancelId
+    pause_script: bool = False  # its job will be ended, so the job's script must not carry on
+    others_dirs: list[str] = []  # where runs on other nodes save, among this run's folders
 
 
 class Prepare(CancelStep):
@@ -83,6 +85,8 @@ class StopStatus(Record):
     growing: bool = False  # some checkpoint is being written
     settling: bool = False  # a file of no known format may prove complete in a few seconds
     written: str = ""  # changes whenever a checkpoint grows
+    script_pid: int | None = None  # of the script that started it, while that lives
+    folder_in_doubt: bool = False  # so a checkpoint counts only if it is seen to be the run's own
 
 
 class Glimpse(Record):

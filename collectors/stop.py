@@ -22,12 +22,14 @@ from collectors.host.processes import (
     read_process,
     send_signal,
 )
+from collectors.pauses import Pauses
 from collectors.plans import Plan, Plans
 from collectors.requests import RefusedError, SavedCheckpoint, StopStatus
 from collectors.runs.clues import Subject
 from collectors.runs.commands import rank_number
 from collectors.runs.local import LocalRun, sigterm_effect
 from collectors.runs.locate import ProcessSubject
+from collectors.runs.scripts import calling_script, job_scripts
 from collectors.runs.view import View
 from collectors.units import DAY
 
@@ -41,9 +43,12 @@ class Stopper:
     def __init__(self, folder: Path) -> None:
         self._plans = Plans(folder)
         self._readers: dict[str, tuple[Lane, CheckpointScanner]] = {}
+        self.pauses = Pauses()
+        for plan in self._plans.on_disk():
+            self.pauses.inherit(plan.job_scripts if plan.paused else ())
 
     async def prepare(
-        self, key: str, run: Subject | None, view: View, *, for_sigterm: bool
+        self, key: str, run: Subject | None, view: View, step: int | None, *, for_sigterm: bool
     ) -> None:
         if key in self._plans:
             return
@@ -59,8 +64,17 @@ class Stopper:
             for each in existing
             if each.complete or each.settling or each.abandoned
         }
-        self._plans.put(key, plan.model_copy(update={"already_there": old}))
+        # By both measures, since a log and a checkpoint may count steps differently.
+        saved = [each.step for each in existing if each.complete and each.written >= run.started]
+        passed = min(step or 0, (saved[-1] or 0) + 1) if saved else 0
+        self._plans.put(key, plan.model_copy(update={"already_there": old, "passed_step": passed}))
         self._forget_old_plans()
+
+    def set_script_paused(self, key: str, *, paused: bool) -> None:
+        plan = self._plans.get(key)
+        if plan.job_scripts and paused != plan.paused:
+            self._plans.put(key, plan.model_copy(update={"paused": paused}))
+        (self.pauses.pause if paused else self.pauses.resume)(plan.job_scripts)
 
     async def signal(self, key: str, delay_s: float = 0) -> None:
         moment = time.monotonic() + delay_s
@@ -82,6 +96,8 @@ class Stopper:
         # SIGTERM could start a save that is then cut short. The launcher goes first, or it would
         # restart its ranks.
         send_signal(living, signal.SIGKILL)
+        # It waits while they are paused. scancel wakes them a moment before it sends its own.
+        send_signal(plan.job_scripts if plan.paused else (), signal.SIGTERM)
 
     async def status(self, key: str, view: View, on_gpus: Collection[int] | None) -> StopStatus:
         plan = self._plans.get(key)
@@ -90,16 +106,17 @@ class Stopper:
         # Counted before the files are read, so that ranks seen gone have nothing more to write.
         ranks_alive = sum(live_stat(each) is not None for each in plan.ranks)
         processes_alive = sum(live_stat(each) is not None for each in plan.family)
-        found = await self._checkpoints(key, plan)
+        found = [each for each in await self._checkpoints(key, plan) if not _is_copy(each, plan)]
         good = [each for each in found if _is_whole(each, plan)]
         fresh = [each for each in good if _is_new(each, plan)]
         last_good = _best(fresh or good)
+        named = last_good and _named(last_good, view)
         return StopStatus(
             ranks_alive=ranks_alive,
             processes_alive=processes_alive,
             gpus_held=None if on_gpus is None else any(p.pid in on_gpus for p in plan.family),
-            saved=_named(last_good) if fresh else None,
-            last_good=_named(last_good),
+            saved=named if fresh else None,
+            last_good=named,
             unfinished=[
                 printable(each.path)
                 for each in found
@@ -108,6 +125,8 @@ class Stopper:
             growing=any(not each.complete and not each.abandoned for each in found),
             settling=any(each.settling and _is_new(each, plan) for each in found),
             written=repr([(each.size_bytes, each.written) for each in found]),
+            script_pid=plan.script.pid if plan.script and live_stat(plan.script) else None,
+            folder_in_doubt=view.own_saves is not None,
         )
 
     async def _checkpoints(self, key: str, plan: Plan) -> list[Checkpoint]:
@@ -132,10 +151,13 @@ def _freeze(plan: Plan, run: LocalRun, *, for_sigterm: bool) -> Plan:
     if for_sigterm and (not stats or sigterm_effect(run, stats) == "dies"):
         raise RefusedError("it does not catch SIGTERM now, so it would die without saving")
     numbers = (rank_number(rank) for rank in run.ranks)
+    script = calling_script(run.root)
     frozen = {
         "ranks": [stat.id for stat in stats],
         "rank_numbers": frozenset(number for number in numbers if number is not None),
         "family": family,
+        "script": script and script.id,
+        "job_scripts": [each.id for each in job_scripts(run.root)],
     }
     return plan.model_copy(update=frozen)
 
@@ -154,6 +176,11 @@ def _is_new(checkpoint: Checkpoint, plan: Plan) -> bool:
     return checkpoint.written >= plan.at - _CLOCK_SLACK_S
 
 
+def _is_copy(checkpoint: Checkpoint, plan: Plan) -> bool:
+    appeared = str(checkpoint.path) not in plan.already_there and _is_new(checkpoint, plan)
+    return appeared and checkpoint.step is not None and checkpoint.step < plan.passed_step
+
+
 def _is_whole(checkpoint: Checkpoint, plan: Plan) -> bool:
     """Ranks that stop at different steps leave their files in different folders."""
     has_every_rank = not checkpoint.ranks or plan.rank_numbers <= checkpoint.ranks
@@ -169,10 +196,9 @@ def _best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     return max(checkpoints, key=_order, default=None)
 
 
-def _named(checkpoint: Checkpoint | None) -> SavedCheckpoint | None:
-    if checkpoint is None:
-        return None
-    hint = resume_hint(checkpoint)
+def _named(checkpoint: Checkpoint, view: View) -> SavedCheckpoint:
+    # A loop with the hook may write a state file that looks like the Trainer's.
+    hint = None if view.trainer == "hook" else resume_hint(checkpoint)
     return SavedCheckpoint(
         path=printable(checkpoint.path), step=checkpoint.step, resume=hint and printable(hint)
     )

@@ -133,7 +133,7 @@ class CancelDesk:
         self._all[cancel.id] = self._active[cancel.subject] = cancel
         what = f"{'warned of' if cancel.policy else 'asked for'} “{ways.LABELS[cancel.mode]}”"
         entry = AuditEntry(now, cancel.by, what, cancel.title, cancel.owner)
-        return [cancel, entry, *notices(cancel), *machine.due_requests(cancel, now)]
+        return [cancel, entry, *notices(cancel), *self._requests(cancel, now)]
 
     def _step(self, cancel: Cancel, now: float, move: Callable[[], object]) -> list[CancelChange]:
         stage, card, run = cancel.stage, report(cancel), self._cluster.runs.get(cancel.run or "")
@@ -160,4 +160,7 @@ class CancelDesk:
             changes.append(AuditEntry(now, "gpuward", outcome, cancel.title, cancel.owner))
         if report(cancel) != card or cancel.stage != stage:
             changes += [cancel, *notices(cancel)]
-        return [*changes, *machine.due_requests(cancel, now)]
+        return [*changes, *self._requests(cancel, now)]
+
+    def _requests(self, cancel: Cancel, now: float) -> list[Dispatch]:
+        return machine.due_requests(cancel, now, partial(ways.others_dirs, self._cluster))

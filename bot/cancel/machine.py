@@ -5,6 +5,7 @@ repeated safely, so after a restart the machine simply asks again.
 """
 
 import uuid
+from collections.abc import Callable
 
 from bot.cancel.record import Cancel, Dispatch, JobEnding, Result, Stage, Target
 from collectors.requests import Answer, End, EndJob, Prepare, Request, Signal, Verify
@@ -18,6 +19,9 @@ _LAUNCHER_EXIT_S = 5.0
 _TOGETHER_S = 0.25
 # An ordinary save may land just before the one that the signal brings. A third means it trains on.
 _SAVES_OF_A_DEAF_RUN = 3
+_RANKS_MAY_EXIT = ("signalling", "saving", "asking", "killing")
+
+OthersDirs = Callable[[Target], list[str]]
 
 
 def start(cancel: Cancel, now: float) -> None:
@@ -28,19 +32,20 @@ def start(cancel: Cancel, now: float) -> None:
         _enter(cancel, "ending_job", now + _DYING_S)
 
 
-def due_requests(cancel: Cancel, now: float) -> list[Dispatch]:
+def due_requests(cancel: Cancel, now: float, others_dirs: OthersDirs) -> list[Dispatch]:
     due = [target for target in cancel.asked if not target.answered and now >= target.ask_at]
-    return [Dispatch(target.node, _ask(cancel, target, now)) for target in due]
+    return [Dispatch(target.node, _ask(cancel, target, now, others_dirs)) for target in due]
 
 
-def _ask(cancel: Cancel, target: Target, now: float) -> Request:
+def _ask(cancel: Cancel, target: Target, now: float, others_dirs: OthersDirs) -> Request:
     target.request, target.ask_at = uuid.uuid4().hex, now + REQUEST_LIFE_S
     head = {"id": target.request, "run": target.part, "expires": target.ask_at}
     if cancel.job and cancel.stage == "ending_job":
         job = {"job": cancel.job.id, "user": cancel.owner, "asked_s_ago": now - cancel.asked_at}
         how = {"pending": cancel.job.pending, "abruptly": cancel.job.abruptly}
         return EndJob.model_validate(head | job | how)
-    head["cancel"] = cancel.id
+    pause = cancel.job is not None and cancel.stage in _RANKS_MAY_EXIT
+    head |= {"cancel": cancel.id, "pause_script": pause, "others_dirs": others_dirs(target)}
     match cancel.stage:
         case "preparing":
             return Prepare.model_validate(head | {"for_sigterm": cancel.mode == "save"})
@@ -149,7 +154,8 @@ def _review_wait(cancel: Cancel, now: float) -> None:
 def _review_save(cancel: Cancel, now: float, save_timeout_s: float) -> None:
     grew = _note_growth(cancel)
     _note_saved(cancel)
-    if not any(status.ranks_alive for status in cancel.statuses):
+    _note_writer(cancel, grew=grew)
+    if cancel.writer == "nobody":
         # Its launcher is given a moment to leave by itself.
         until = min(cancel.deadline or now, now + _LAUNCHER_EXIT_S)
         if now < until and any(status.processes_alive for status in cancel.statuses):
@@ -214,6 +220,18 @@ def _review_end(cancel: Cancel, now: float) -> None:
 def _note_growth(cancel: Cancel) -> bool:
     before, cancel.written = cancel.written, "".join(each.written for each in cancel.statuses)
     return cancel.written != before
+
+
+def _note_writer(cancel: Cancel, *, grew: bool) -> None:
+    """The parent of its ranks, or their child, may write the save after they have gone."""
+    statuses = cancel.statuses
+    may_write = any(x.processes_alive for x in statuses) and any(x.growing for x in statuses)
+    if any(status.ranks_alive for status in statuses):
+        cancel.writer = "ranks"
+    elif may_write and (cancel.writer == "helper" or (grew and cancel.writer == "nobody")):
+        cancel.writer = "helper"
+    else:
+        cancel.writer = "nobody"
 
 
 def _note_saved(cancel: Cancel) -> None:

@@ -22,6 +22,7 @@ class Policies:
         """Only a breach that is seen again after the grace period stops a run."""
         cancel = self._desk.active_on(run.id)
         breached = firing and finding.verdict is Verdict.BREACHED and run.ended_at is None
+        breached = breached and self._is_all_in_sight(run, now)
         changes: list[CancelChange] = []
         if cancel is None and breached and self._applies(run, rule):
             cancel, changes = self._warn(run, rule, finding, now)
@@ -37,6 +38,11 @@ class Policies:
         if cancel.policy.dry_run or self._settings.dry_run:
             return changes + self._desk.conclude(cancel, "dry_run", "", now)
         return changes + self._desk.proceed(cancel, run, now)
+
+    def _is_all_in_sight(self, run: Run, now: float) -> bool:
+        cluster = self._cluster
+        nodes = map(cluster.nodes.__getitem__, ways.collector_nodes(run, cluster))
+        return all(now - node.heard_at <= cluster.patience_s(node) for node in nodes)
 
     def _applies(self, run: Run, rule: str, *, again: bool = False) -> bool:
         return (again or rule not in run.spared) and (

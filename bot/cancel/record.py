@@ -72,6 +72,7 @@ class Cancel:
     written: str = ""
     saved: SavedCheckpoint | None = None
     saves_seen: int = 0
+    writer: Literal["ranks", "nobody", "helper"] = "ranks"  # of its save, as last seen
     signalled: bool = False
     gone: bool = False
     sample_s: float = 10.0  # how often its nodes look at their GPUs

@@ -98,7 +98,7 @@ def _outcome(cancel: Cancel) -> Wording:
     lines = [*why, *(_kept(cancel) if cancel.targets else []), *_job(cancel)]
     if cancel.result == "survived":
         return f"{cancel.title} may still be running: {cancel.reason}", "trouble", lines
-    lines += _freed(cancel)
+    lines += [*_freed(cancel), *_script(cancel)]
     tone: Tone = "trouble" if not cancel.succeeded else "good" if cancel.saved else "info"
     if cancel.saved:
         return f"Saved and cancelled {cancel.title}", tone, lines
@@ -113,6 +113,8 @@ def _kept(cancel: Cancel) -> list[str]:
     if kept is None:
         lost = f"; {plural(cancel.step, 'step')} lost" if cancel.step else ""
         lines = [f"No complete checkpoint was found{lost * (cancel.stage == 'done')}."]
+        if any(status.folder_in_doubt for status in cancel.statuses):
+            lines.append("It may have one that gpuward could not tell to be its own.")
     else:
         label = "Checkpoint" if cancel.saved else "Last good checkpoint"
         lines = [f"{label}: {kept.path}{_steps(cancel, kept)}"]
@@ -138,6 +140,19 @@ def _job(cancel: Cancel) -> list[str]:
     if cancel.job.over:
         return [f"Job {cancel.job.id} has left the queue."]
     return [f"Job {cancel.job.id} was not ended: {cancel.job.problem}. It may still hold its GPUs."]
+
+
+def _script(cancel: Cancel) -> list[str]:
+    scripts = [
+        f"{t.node}:{t.status.script_pid}"
+        for t in cancel.targets
+        if t.status and t.status.script_pid
+    ]
+    if cancel.job or not scripts:
+        return []
+    return [
+        f"The script that started it ({', '.join(scripts)}) carries on, and may start it again."
+    ]
 
 
 def _freed(cancel: Cancel) -> list[str]:

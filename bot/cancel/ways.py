@@ -1,5 +1,7 @@
 """How a run can be stopped, and which way is best."""
 
+from pathlib import PurePath
+
 from bot.cancel.record import JobEnding, Mode, Target
 from bot.state.cluster import Cluster
 from bot.state.run import Run
@@ -19,7 +21,41 @@ def targets(run: Run, cluster: Cluster) -> list[Target]:
 
 def within_reach(run: Run, cluster: Cluster) -> bool:
     """Whether collectors can signal all of its processes."""
-    return sum(each.has_processes for each in targets(run, cluster)) == len(run.live_parts)
+    near = sum(each.has_processes for each in targets(run, cluster))
+    return near == len(run.live_parts) and not unwatched_nodes(run, cluster)
+
+
+def other_nodes(run: Run, cluster: Cluster) -> list[str]:
+    """Its job's GPU nodes on which none of it is seen. That proves nothing unless they report."""
+    _, job = cluster.queues.find(run.job, run.parts[0].node)
+    # A site's collectors may not go by the scheduler's names.
+    if job is None or not job.gpus.keys() >= set(run.nodes):
+        return []
+    return [name for name, gpus in job.gpus.items() if gpus != 0 and name not in run.nodes]
+
+
+def unwatched_nodes(run: Run, cluster: Cluster) -> list[str]:
+    """Those of `other_nodes` that have no collector, and are not read through ssh."""
+    nodes = {name: cluster.nodes.get(name) for name in other_nodes(run, cluster)}
+    return [name for name, node in nodes.items() if node is None or node.source == "publisher"]
+
+
+def collector_nodes(run: Run, cluster: Cluster) -> list[str]:
+    """Those that must be in touch before any of it is stopped."""
+    others = (cluster.nodes.get(name) for name in other_nodes(run, cluster))
+    names = [node.name for node in others if node and node.source == "collector"]
+    return [*(each.node for each in targets(run, cluster)), *names]
+
+
+def others_dirs(cluster: Cluster, target: Target) -> list[str]:
+    """Where its owner's runs on other nodes save, within its folders. Its node cannot know."""
+    if (run := cluster.run_of(target.part)) is None:
+        return []
+    ours = [folder for part in run.parts if part.id == target.part for folder in part.output_dirs]
+    live = (each for each in cluster.runs.values() if each.ended_at is None and each is not run)
+    parts = (part for each in live if each.user == run.user for part in each.parts)
+    theirs = {folder for part in parts if part.node != target.node for folder in part.output_dirs}
+    return sorted(each for each in theirs if any(map(PurePath(each).is_relative_to, ours)))
 
 
 def siblings(run: Run, cluster: Cluster) -> list[Run]:

@@ -1,16 +1,19 @@
 """`gpuward watch`: its options and its output."""
 
+import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import TextIO, get_args
 
 from bot.cli.errors import FAILED, UsageError, plain_errors
 from bot.config import PolicyRule, load_config
 from bot.watch import watch as watch_run
 from collectors.events import Tuning
 from collectors.runs.afar import Hints
+from collectors.runs.clues import FileId
+from collectors.runs.local import rule_names
 from collectors.service import run_until_signalled
 from collectors.units import parse_duration
 
@@ -48,13 +51,16 @@ def watch(flags: Flags, config_file: Path | None) -> None:
             cancel = config.cancel.model_copy(update={"dry_run": True})
             config = config.model_copy(update={"cancel": cancel})
         log, folder = (p and p.expanduser().absolute() for p in (flags.log, flags.output_dir))
-        hints = Hints(flags.run_name, log, folder, _tuning(flags))
+        if log and log.is_dir():
+            raise UsageError("--log names a folder. Name a file or a glob, or use --output-dir.")
+        tuning = _tuning(flags)
         try:
             copy = flags.log_file and stack.enter_context(
                 flags.log_file.open("a", encoding="utf-8")
             )
         except OSError as error:
             raise UsageError(f"--log-file: cannot write to it: {error.strerror}.") from None
+        hints = Hints(flags.run_name, log, folder, tuning, _own_files(copy or None))
 
         def write(line: str) -> None:
             for file in (None, copy) if copy else (None,):
@@ -65,9 +71,19 @@ def watch(flags: Flags, config_file: Path | None) -> None:
             raise SystemExit(FAILED)
 
 
+def _own_files(copy: TextIO | None) -> frozenset[FileId]:
+    """What this command writes, which a glob or a guess would take for the run's log."""
+    found = set()
+    for descriptor in (1, 2, *([copy.fileno()] if copy else [])):
+        with suppress(OSError):
+            about = os.fstat(descriptor)
+            found.add((about.st_dev, about.st_ino))
+    return frozenset(found)
+
+
 def _tuning(flags: Flags) -> Tuning:
     limits, allowed = flags.limits, get_args(PolicyRule)
-    rules = limits.auto_cancel.lower().replace(",", " ").split()
+    rules = rule_names(limits.auto_cancel)
     if unknown := [rule for rule in rules if rule not in allowed]:
         raise UsageError(f"--auto-cancel: `{unknown[0]}` is not one of {', '.join(allowed)}.")
     keep_s = _seconds("--keep-under", limits.keep_under)

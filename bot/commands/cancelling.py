@@ -117,9 +117,9 @@ class Cancelling:
         if not offers.modes(self._engine, run):
             why = f"No collector or scheduler can stop {run.title} from here."
             self._refuse(caller, run.title, run.user, why)
-        for target in ways.targets(run, self._cluster):
-            if target.node not in self._bus.collectors:
-                why = f"{target.node} is unreachable, and all of {run.title} must stop at once."
+        for node in ways.collector_nodes(run, self._cluster):
+            if node not in self._bus.collectors:
+                why = f"{node} is unreachable, and all of {run.title} must stop at once."
                 self._refuse(caller, run.title, run.user, why)
         return None
 

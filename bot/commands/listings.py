@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from bot.commands.overview import is_halted, troubles
 from bot.engine import Engine
 from bot.state.availability import status
 from bot.state.run import Run
@@ -37,10 +38,10 @@ def list_gpus(engine: Engine) -> list[Json]:
 
 
 def list_runs(engine: Engine) -> list[Json]:
-    return [describe_run(run) for run in engine.cluster.runs.values() if run.ended_at is None]
+    return [describe_run(engine, x) for x in engine.cluster.runs.values() if x.ended_at is None]
 
 
-def describe_run(run: Run) -> Json:
+def describe_run(engine: Engine, run: Run) -> Json:
     training, save, loss = run.training, run.training.last_save, run.training.loss
     return {
         "run": run.id,
@@ -59,7 +60,7 @@ def describe_run(run: Run) -> Json:
         "epoch": training.epoch,
         "loss": loss if loss is None or math.isfinite(loss) else str(loss),
         "steps_per_second": training.steps.recent,
-        "eta_seconds": training.eta_s,
+        "eta_seconds": None if is_halted(troubles(engine, run)) else training.eta_s,
         "checkpoint": save and {"path": save.path, "step": save.step, "time": save.at},
         "logs": [log for part in run.parts for log in part.logs],
         "output_dirs": [folder for part in run.parts for folder in part.output_dirs],

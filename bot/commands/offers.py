@@ -120,6 +120,11 @@ def cancellable(engine: Engine, caller: Caller) -> Card:
 def _advice(engine: Engine, run: Run, offered: list[Mode]) -> Iterator[str]:
     if _is_stuck(engine, run) or run.suspended:
         yield "It is not running, so it probably cannot save."
+    if unwatched := ways.unwatched_nodes(run, engine.cluster):
+        yield (
+            f"Its job also holds {phrases.listed(unwatched)}, which gpuward cannot see. Whatever "
+            "runs there stops too, and cannot be asked to save."
+        )
     if "next_checkpoint" in offered and (due := ways.next_save_at(run)):
         yield f"Its next checkpoint is expected in about {format_duration(due - engine.now)}."
     elif "next_checkpoint" in offered:

@@ -71,7 +71,7 @@ def make_app(bus: Bus, commands: Commands, door: Door) -> web.Application:
             run = find_run(bus.engine.cluster, request.match_info["name"])
         except CommandError as unknown:
             return error(404, str(unknown))
-        return web.json_response(listings.describe_run(run))
+        return web.json_response(listings.describe_run(bus.engine, run))
 
     async def typed(request: web.Request) -> web.Response:
         body = _Typed.model_validate_json(await request.read())

@@ -91,9 +91,20 @@ def is_launcher(process: Process) -> bool:
     return process.comm in ("pt_elastic", "mpirun") or _tool(process) in _LAUNCHERS
 
 
+def is_shell(process: Process) -> bool:
+    return process.comm in _SHELLS or _tool(process) in _SHELLS
+
+
+def runs_a_script(process: Process) -> bool:
+    """A shell that was given a file or a command, and so shows no prompt."""
+    arguments = process.argv[1:]
+    prompts = not {"-i", "--init-file", "--rcfile"}.isdisjoint(arguments[:2])
+    return is_shell(process) and not prompts and any(x[:1] != "-" for x in arguments)
+
+
 def is_wrapper(process: Process) -> bool:
     """A shell, or a program that only runs another."""
-    return process.comm in _SHELLS or _tool(process) in _SHELLS | _WRAPPERS
+    return is_shell(process) or _tool(process) in _WRAPPERS
 
 
 def starts_separate_runs(process: Process) -> bool:

@@ -4,7 +4,8 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from collectors.events import Event, OnSigterm, RunEndedEvent, RunEvent
 from collectors.host.files import printable
@@ -94,13 +95,13 @@ class FollowedRuns:
         for followed in due:
             followed.reading = asyncio.create_task(self._read(followed))
 
-    async def read(self, followed: Followed) -> None:
-        """Now, out of turn."""
+    async def read(self, followed: Followed, others_dirs: Sequence[Path] = ()) -> None:
+        """Now, out of turn. `others_dirs` are where runs on other nodes save."""
         if followed.ended and followed.reading:
             await asyncio.wait([followed.reading])  # its last read may still be under way
             return
         self._note_views()
-        await self._read(followed)
+        await self._read(followed, others_dirs)
 
     def _note_views(self) -> None:
         """What each run shares is worked out anew only when some run's files have changed."""
@@ -114,8 +115,10 @@ class FollowedRuns:
             self._shared[run] = Shared.of([view for other, view in self._views if other != run])
         return self._shared[run]
 
-    async def _read(self, followed: Followed) -> None:
+    async def _read(self, followed: Followed, others_dirs: Sequence[Path] = ()) -> None:
         shared = self._shared_with(followed.subject)
+        if others_dirs:
+            shared = replace(shared, folders={*shared.folders, *others_dirs})
 
         def poll() -> list[Event]:
             subject = followed.subject

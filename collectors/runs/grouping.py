@@ -131,6 +131,11 @@ def find_ranks(
     return sorted(found, key=lambda each: (commands.rank_number(each) or 0, each.pid))
 
 
+def are_all_new(ranks: Sequence[Process], before: Sequence[Process]) -> bool:
+    """As when a launcher has restarted its ranks."""
+    return bool(ranks) and {each.id for each in ranks}.isdisjoint(each.id for each in before)
+
+
 def _may_train(process: Process) -> bool:
     return not commands.is_launcher(process) and not commands.is_loader_worker(process.comm)
 

@@ -20,6 +20,9 @@ _MOST_COMMAND_CHARACTERS = 1000
 _MOST_NAME_CHARACTERS = 80
 _MOST_GROUP_CHARACTERS = 200
 _NO = ("0", "false", "f", "no", "n", "off")
+_UPSIDE_DOWN = (
+    "Its speed gate is ignored: GPUWARD_KEEP_UNDER must not be above GPUWARD_CANCEL_OVER."
+)
 
 
 @dataclass(frozen=True)
@@ -69,27 +72,39 @@ class LocalRun:
 
     @property
     def tuning(self) -> Tuning:
+        gate = not self._has_gate_upside_down
         return Tuning(
             stall_after_s=self._seconds("STALL_AFTER"),
-            keep_under_s=self._seconds("KEEP_UNDER"),
-            cancel_over_s=self._seconds("CANCEL_OVER"),
-            auto_cancel=re.findall(r"[a-z_]+", (self.variable("AUTO_CANCEL") or "").lower())[:20],
+            keep_under_s=self._seconds("KEEP_UNDER") if gate else None,
+            cancel_over_s=self._seconds("CANCEL_OVER") if gate else None,
+            auto_cancel=rule_names(self.variable("AUTO_CANCEL") or "")[:20],
             quiet=(self.variable("QUIET") or "0").lower() not in _NO,
         )
 
     @property
     def unread_variables(self) -> list[str]:
         """A sentence for each variable that is set and makes no sense."""
-        return [
+        unread = [
             f'GPUWARD_{name} is ignored: it must be a duration, such as "90s" or "20m".'
             for name in ("STALL_AFTER", "KEEP_UNDER", "CANCEL_OVER")
             if self.variable(name) and self._seconds(name) is None
         ]
+        return [*unread, _UPSIDE_DOWN] if self._has_gate_upside_down else unread
+
+    @property
+    def _has_gate_upside_down(self) -> bool:
+        keep_s, cancel_s = self._seconds("KEEP_UNDER"), self._seconds("CANCEL_OVER")
+        return keep_s is not None and cancel_s is not None and keep_s > cancel_s
 
     def _seconds(self, name: str) -> float | None:
         with suppress(ValueError):
             return parse_duration(self.variable(name)) or None
         return None
+
+
+def rule_names(typed: str) -> list[str]:
+    """From a list as people type one. `nan-loss` is `nan_loss`."""
+    return re.findall(r"\w+", typed.lower().replace("-", "_"))
 
 
 def run_id(node: str, root: Process) -> str:

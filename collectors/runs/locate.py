@@ -14,6 +14,7 @@ from collectors.host.processes import is_open_for_writing, open_files, read_proc
 from collectors.runs import commands
 from collectors.runs.clues import Clues, LogFile, log_at, named_log
 from collectors.runs.local import LocalRun
+from collectors.runs.scripts import srun_of
 from collectors.runs.streams import destinations, held_open
 from collectors.runs.walk import LOG_NAME, event_files, guess_logs
 
@@ -78,7 +79,8 @@ class ProcessSubject:
         if chosen := self._paths(run.variable("LOG")):
             clues = named_log(chosen[0], run.started)
             return replace(clues, named_dirs=named, search_dir=cwd, hooked=bool(hooked))
-        logs = list(self._streams()) or [x for p in self.job_logs for x in log_at(Path(p))]
+        logs = list(self._streams()) or list(self._through_srun())
+        logs = logs or [log for path in self.job_logs for log in log_at(Path(path))]
         logs += self._open_logs()
         logs += guess_logs(known_dirs, run.started)
         places = [*named, *self._paths(self._option(_LOG_DIR_OPTIONS)), *known_dirs, *working]
@@ -109,6 +111,13 @@ class ProcessSubject:
         for writer in writers.values():
             for fd in (2, 1):
                 yield from destinations(writer, fd)
+
+    def _through_srun(self) -> Iterator[LogFile]:
+        if srun := srun_of(self.run.root):
+            # It opens the files that its --output and --error name.
+            files = (fd for fd in open_files(srun.pid) if fd > 2)
+            for fd in (*(each for each in files if is_open_for_writing(srun.pid, each)), 2, 1):
+                yield from destinations(srun, fd)
 
     def _open_logs(self) -> Iterator[LogFile]:
         pid = (self.run.ranks[0] if self.run.ranks else self.run.root).pid

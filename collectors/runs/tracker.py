@@ -16,7 +16,7 @@ from collectors.host.processes import (
 )
 from collectors.runs import commands
 from collectors.runs.cpu import CpuMeter
-from collectors.runs.grouping import find_ranks, find_root
+from collectors.runs.grouping import are_all_new, find_ranks, find_root
 from collectors.runs.local import LocalRun, describe, run_id, sigterm_effect
 
 
@@ -32,10 +32,6 @@ def _is_settled(run: LocalRun, members: list[Process]) -> bool:
     expected = run.main.environ.get("LOCAL_WORLD_SIZE", str(len(members)))
     same = {each.id for each in members} == {each.id for each in run.ranks}
     return same and expected == str(len(members))
-
-
-def _are_all_new(ranks: list[Process], run: LocalRun) -> bool:
-    return {each.id for each in ranks}.isdisjoint(each.id for each in run.ranks)
 
 
 class RunTracker:
@@ -107,7 +103,7 @@ class RunTracker:
                 runs[key] = known
                 continue
             ranks = find_ranks(members, self._memory_mib, root)
-            if known and not (ranks and _are_all_new(ranks, known)):
+            if known and not are_all_new(ranks, known.ranks):
                 runs[key] = replace(known, ranks=tuple(ranks))
             else:
                 run = describe(root, ranks, self._node, now, in_jobs=self._in_jobs)

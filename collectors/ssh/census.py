@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from collectors.events import ActivityEvent, Gpu, GpuProcess, RankActivity, RunEvent
 from collectors.host.processes import Process, ProcessId, Stat
 from collectors.runs import commands
-from collectors.runs.grouping import find_ranks, find_root, group_key
+from collectors.runs.grouping import are_all_new, find_ranks, find_root, group_key
 from collectors.runs.local import LocalRun, assemble, run_id
 from collectors.ssh.jobs import job_of, step_group
 from collectors.ssh.probe import Reading
@@ -93,7 +93,7 @@ class HostTracker:
         for key, pairs in by_root.items():
             root, known = pairs[0][1], self._runs.get(key)
             ranks = find_ranks([process for process, _ in pairs], self._memory_mib, root, table)
-            if known and not (ranks and _are_all_new(ranks, known)):
+            if known and not are_all_new(ranks, known.ranks):
                 job = known.job or job_of([root, *table.ancestors(root)], table)
                 runs[key] = replace(known, ranks=tuple(ranks), job=job)
             else:
@@ -167,7 +167,3 @@ class HostTracker:
         member = None if process.graphics else self._members.get(stat.id)
         run = member and run_id(self._node, member[1])
         return process.model_copy(update={"run": run, "user": table.user(process.pid)})
-
-
-def _are_all_new(ranks: list[Process], run: LocalRun) -> bool:
-    return {each.id for each in ranks}.isdisjoint(each.id for each in run.ranks)

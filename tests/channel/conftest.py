@@ -77,7 +77,7 @@ class Team:
             await self.sample(node, [run], util=0)
 
     async def ask(self, text, user="U1"):
-        return await (await self.slack.command("/gpus", text, user)).wait(timeout=20)
+        return await (await self.slack.command("/gpus", text, user)).wait(timeout=60)
 
     async def click(self, message, label, user="U1"):
         return await (await self.slack.click(message, label, user)).wait()

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from tests.support.processes import until
+
 
 @pytest.fixture
 async def lab(team):
@@ -73,6 +75,7 @@ async def test_replies_stay_useful_and_within_limits_at_2000_nodes(team):
     for number in range(2000):
         await team.send("run", f"n{number}", run=f"r{number}", user=f"user{number % 300}")
         await team.sample(f"n{number}", [f"r{number}"] * (8 if number != 1234 else 1), gpus=8)
+    await until(lambda: "r1999" in team.engine.cluster.runs, 120)
     await team.delivered()
     overview = (await team.ask("")).text
     assert "7 of 16,000 GPUs free, on 2,000 nodes" in overview and "n1234" in overview

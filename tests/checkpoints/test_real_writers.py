@@ -73,7 +73,6 @@ def scan_later(folder):
     return CheckpointScanner().scan([folder], now=time.time() + 100)
 
 
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     ("folder", "layout", "step", "file"),
     [
@@ -93,7 +92,6 @@ def test_whole_at_once_and_never_when_cut(written, folder, layout, step, file):
         assert [each.complete for each in scan_later(written / folder)] == [False]
 
 
-@pytest.mark.timeout(300)
 def test_dcp_needs_its_metadata(written):
     (found,) = CheckpointScanner().scan([written / "dcp"])
     assert (found.complete, found.layout, found.step) == (True, "dcp", 100)
@@ -101,11 +99,9 @@ def test_dcp_needs_its_metadata(written):
     assert not scan_later(written / "dcp")[0].complete
 
 
-@pytest.mark.timeout(300)
 def test_an_interrupted_torch_save_is_a_valid_zip_but_not_complete(written):
     assert [each.complete for each in scan_later(written / "interrupted")] == [False] * 5
 
 
-@pytest.mark.timeout(300)
 def test_the_legacy_torch_format_is_complete_when_quiet(written):
     assert scan_later(written / "legacy")[0].complete

@@ -47,11 +47,11 @@ async def test_a_run_that_saves_and_stays_is_ended_only_when_someone_says_so(mac
 
 
 async def test_a_save_that_is_cut_short_is_never_called_saved(machine):
-    bot, trainer = await running(machine, "--on_sigterm half_save --save_every 7")
+    bot, trainer = await running(machine, "--on_sigterm half_save --save_every 7 --last_save 7")
     result = await bot.cli("cancel", trainer.pid, "--save")
     assert result.returncode == 1
     assert "no new checkpoint could be verified" in result.stdout
-    assert int(re.search(r"Last good checkpoint: \S+ \(step (\d+)", result.stdout)[1]) % 7 == 0
+    assert re.search(r"Last good checkpoint: \S+ \(step 7;", result.stdout)
     assert re.search(r"checkpoint-\d+ is incomplete", result.stdout)
 
 

@@ -51,6 +51,39 @@ async def test_two_nodes_are_signalled_together_or_not_at_all(slurm, site):
     assert (slurm.folder / f"slurm-{job}.out").read_text().count("got SIGTERM") == 2
 
 
+async def test_a_node_that_was_lost_before_the_job_began_is_not_left_out(slurm, site):
+    lab = await site(slurm)
+    await until(lambda: lab.has_reported("gpu2"), 60)
+    lab.collectors["gpu2"].kill()
+    job = slurm.submit(f"srun {lab.toy} {SAVES}", "-N2", "--gres=gpu:1")
+    await lab.place_job(job, ranks=2)
+    await lab.bot.run_where()
+
+    async def refused():  # once the scheduler has told of the job
+        return "gpu2 is unreachable" in (await lab.bot.cli("cancel", job)).stderr
+
+    await until(refused, 60)
+
+
+async def test_another_nodes_job_with_the_same_output_folder_does_not_end_the_wait(slurm, site):
+    lab = await site(slurm)
+    never, saver = (
+        slurm.submit(f"{lab.toy} --output_dir out {options}", "-w", node, "--gres=gpu:1")
+        for node, options in (("gpu1", ""), ("gpu2", "--save_every 20 --wait_for go"))
+    )
+    for node, job in (("gpu1", never), ("gpu2", saver)):
+        lab.place(node, [(await lab.ranks_of(job))[0].pid])
+        await lab.bot.run_where(lambda run, job=job: run["job"] == job and run["output_dirs"])
+    await lab.bot.run_where(lambda run: (run["step"] or 0) > 200)
+    lab.bot.type(f"/cancel {never}")
+    lab.bot.type("next")
+    await lab.bot.prints("after its next checkpoint")
+    await lab.bot.run_where(lambda run: run["job"] == never and not run["output_dirs"])
+    (slurm.folder / "go").touch()
+    await until((slurm.folder / "out/checkpoint-100").exists, 60)
+    assert slurm.state(never) == "RUNNING"
+
+
 async def test_a_job_with_two_trainings_ends_only_on_a_confirmation_that_lists_them(slurm, site):
     lab = await site(slurm)
     script = " & ".join(f"{lab.toy} --run_name {name} > {name}.log" for name in "abc") + "; wait"
@@ -129,6 +162,15 @@ async def test_the_speed_gate_refuses_a_log_that_could_be_another_jobs(slurm):
     result = await watch(slurm, job := slurm.submit(script, user="root"), *GATE)
     assert "could be another job's" in result.stdout
     assert slurm.state(job) == "COMPLETED"
+
+
+async def test_the_speed_gate_refuses_the_log_of_a_job_that_started_more_quickly(slurm):
+    wait = "until [ -e out/b/train.log ]; do sleep 0.1; done; sleep 8"
+    starting = slurm.submit(wait, user="root")
+    await until(lambda: slurm.state(starting) == "RUNNING")
+    slurm.submit(f"sleep 3; {epochs(60, 'out/b/train.log')}; sleep 600", user="root")
+    assert "could be another job's" in (await watch(slurm, starting, *GATE)).stdout
+    assert slurm.state(starting) == "COMPLETED"
 
 
 async def test_a_job_that_fails_before_its_log_appears_and_sits_there_is_freed(slurm, tmp_path):

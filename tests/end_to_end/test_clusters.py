@@ -45,6 +45,21 @@ async def test_a_job_that_strays_onto_anothers_gpu(request, site, scheduler, opt
     assert "nobody is" not in lab.bot.output
 
 
+async def test_a_log_is_followed_through_srun(slurm, site):
+    lab = await site(slurm)
+    srun = "srun --overlap --gres=gpu:1"
+    lines = {
+        "a.log": f"{srun} {lab.toy} --hang_at 1 > a.log",
+        "b.log": f"{srun} {lab.toy} --hang_at 2 | tee b.log > /dev/null",
+        "c.log": f"{srun} --output=c.log {lab.toy} --hang_at 3",
+    }
+    job = slurm.submit(" & ".join(lines.values()) + "; wait", "-w", "gpu1", "--gres=gpu:3")
+    await lab.place_job(job, ranks=3)
+    for step, name in enumerate(lines, start=1):
+        run = await lab.bot.run_where(lambda run, step=step: run["step"] == step)
+        assert str(slurm.folder / name) in run["logs"]
+
+
 async def test_the_scheduler_says_why_a_silent_run_ended(slurm, site):
     lab = await site(slurm)
     job = slurm.submit(f"{lab.toy} --hang_at 5", "-w", "gpu1", "--gres=gpu:1")

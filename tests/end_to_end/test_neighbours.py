@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shutil
 import sys
 import zipfile
 
@@ -24,6 +25,24 @@ for step in range(1, 10**6):
             file.fp.flush()
             time.sleep(seconds)
             file.writestr("archive/version", "3")
+"""
+
+PARENT_SAVES = """
+import multiprocessing, pathlib, signal, sys, time
+def train():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    for step in range(1, 10**6):
+        time.sleep(0.1)
+        print(f"step {step} loss 1.0", flush=True)
+(worker := multiprocessing.Process(target=train)).start()
+worker.join()
+(folder := pathlib.Path("out/checkpoint-9999")).mkdir(parents=True)
+(sentinel := folder / "checkpoint-is-incomplete.txt").touch()
+for size in range(1, 17):
+    (folder / "weights.bin").write_bytes(bytes(1000 * size))
+    time.sleep(0.5)
+(folder / "trainer_state.json").write_text('{"global_step": 9999}')
+sentinel.unlink()
 """
 
 
@@ -83,3 +102,30 @@ async def test_a_save_from_just_before_the_signal_is_not_its_save(machine):
     (machine.folder / "out/state.cpt").write_bytes(bytes(5000))
     await asyncio.sleep(0.1)
     assert "no new checkpoint" in (await bot.cli("cancel", trainer.pid, "--save")).stdout
+
+
+async def test_a_copy_of_an_old_checkpoint_is_not_the_next_one(machine):
+    bot = await machine.serve()
+    trainer = machine.start("toy_train.py", "--output_dir out --save_every 10 --last_save 20")
+    machine.place([trainer.pid])
+    await bot.run_where(lambda run: (run["step"] or 0) > 30)
+    bot.type(f"/cancel {trainer.pid}")
+    bot.type("next")
+    await bot.prints("after its next checkpoint")
+    await until(lambda: list(bot.state_dir.glob("cancels/*.json")))
+    copy = machine.folder / "out/keep/checkpoint-20"
+    shutil.copytree(machine.folder / "out/checkpoint-20", copy, copy_function=shutil.copy)
+    step = (await bot.run_where())["step"]
+    await bot.run_where(lambda run: run["step"] > step + 80 or trainer.poll(), 30)
+    assert trainer.poll() is None
+
+
+async def test_a_save_that_its_parent_writes_after_the_rank_has_gone_is_not_cut_short(machine):
+    bot = await machine.serve()
+    (machine.folder / "parent_train.py").write_text(PARENT_SAVES)
+    command = [sys.executable, "parent_train.py", "--output_dir", "out"]
+    parent = machine.children.start(command, log=machine.folder / "t.log", cwd=machine.folder)
+    (rank,) = await machine.below(parent)
+    machine.place([rank])
+    await bot.run_where()
+    assert "Saved and cancelled" in (await bot.cli("cancel", rank, "--save")).stdout

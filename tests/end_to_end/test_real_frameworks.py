@@ -7,7 +7,7 @@ import pytest
 from tests.support.processes import needs_module
 from tests.support.serve import BIN, STANDINS
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300), needs_module("torch", "transformers")]
+pytestmark = [pytest.mark.heavy, needs_module("torch", "transformers")]
 
 
 async def test_a_trainer_is_followed_through_evaluations_saves_and_nan_to_its_end(machine):

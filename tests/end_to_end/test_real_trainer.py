@@ -4,12 +4,10 @@ import asyncio
 import json
 import re
 
-import pytest
-
 from tests.support.processes import NOBODY, needs_module, needs_root, until
 from tests.support.serve import ME, slack_settings
 
-pytestmark = [pytest.mark.timeout(300), needs_module("torch", "transformers")]
+pytestmark = [needs_module("torch", "transformers")]
 
 
 def alerts(slack, word):

@@ -103,6 +103,29 @@ async def test_a_pending_job_is_waited_for(slurm, children, tmp_path, cancelled,
     await unknown.prints("knows no job 4242")
 
 
+async def test_a_grid_engine_job_ends_once_and_as_its_run_did(grid_engine, children, tmp_path):
+    script = "echo step 1/9; until [ -e go ]; do sleep 0.1; done; python3 -c 'import nope'; true"
+    job = grid_engine.submit(script, user="root")
+    watch = Watch(children, tmp_path, "--job", job, env=grid_engine.env)
+    await watch.prints("step 1/9")
+    (grid_engine.folder / "go").touch()
+    assert await watch.status() == 1
+    assert re.findall(r"has (failed|finished|ended)", watch.log.read_text()) == ["failed"]
+
+
+@pytest.mark.parametrize("where", [("--log", "*"), ("--output-dir", ".")])
+async def test_its_own_output_is_not_taken_for_the_runs_log(children, tmp_path, where):
+    watch = Watch(children, tmp_path, *where, "--log-file", "watch.log")
+    await watch.prints("waiting for its log")
+    (tmp_path / "train.log").write_text("step 6/6 loss 1.0\n")
+    assert await watch.status() == 0
+
+
+async def test_a_folder_is_no_log(tmp_path):
+    result = await gpuward("watch", "--log", tmp_path)
+    assert (result.returncode, "use --output-dir" in result.stderr) == (2, True)
+
+
 async def test_it_must_be_told_what_to_watch():
     result = await gpuward("watch")
     assert (result.returncode, result.stdout) == (2, "")

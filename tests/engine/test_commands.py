@@ -4,6 +4,7 @@ import pytest
 
 from bot.bus import Bus
 from bot.commands.base import Caller
+from bot.commands.listings import list_runs
 from bot.commands.router import Commands
 from bot.store.opening import open_store
 from bot.terminal.text import as_text
@@ -135,6 +136,7 @@ async def test_a_run_that_stands_still_shows_no_speed_or_eta(line, ask, suspende
     line.play(6)
     halted = await ask("train")
     assert "Speed" not in halted and "ETA" not in halted
+    assert [each["eta_seconds"] for each in list_runs(line.engine)] == [None]
 
 
 async def test_a_run_is_told_of_rules_that_will_not_cancel_it(line, ask):

@@ -17,7 +17,7 @@ from collectors.checkpoints.scan import CheckpointScanner
 from tests.support.processes import needs_module, until
 from tests.support.serve import BIN, STANDINS
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300), needs_module("torch")]
+pytestmark = [pytest.mark.heavy, needs_module("torch")]
 
 TORCHRUN = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 

@@ -334,6 +334,15 @@ async def test_names_commands_and_tuning(node):
     assert (b.name, b.tuning.stall_after_s, b.tuning.quiet) == ("caf?", None, False)
 
 
+async def test_a_policy_is_read_as_typed_and_a_gate_that_is_upside_down_is_refused(node):
+    typed = {"AUTO_CANCEL": "NaN-loss; stall,1", "KEEP_UNDER": "2m", "CANCEL_OVER": "50"}
+    node.start("train.py", label="a", env={f"GPUWARD_{k}": v for k, v in typed.items()})
+    (run,) = (await node.count("a")).runs.values()
+    assert run.tuning.auto_cancel == ["nan_loss", "stall", "1"]
+    assert (run.tuning.keep_under_s, run.tuning.cancel_over_s) == (None, None)
+    assert "must not be above GPUWARD_CANCEL_OVER" in run.unread_variables[0]
+
+
 @pytest.mark.parametrize(
     ("argv", "name"),
     [

@@ -16,6 +16,7 @@ option("--final_metrics", action="store_true")
 option("--steps", type=int, default=100_000)
 option("--on_sigterm", choices=["save", "save_and_linger", "half_save", "nothing", "die"])
 option("--save_every", type=int, default=0)
+option("--last_save", type=int, default=10**9, help="make no ordinary one after this step")
 option("--save_seconds", type=float, default=0)
 option("--hang_at", type=int)
 option("--crash_at", type=int)
@@ -52,7 +53,7 @@ for step in range(1, options.steps + 1):
         break
     if step == options.crash_at:
         raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
-    if options.save_every and step % options.save_every == 0:
+    if options.save_every and step % options.save_every == 0 and step <= options.last_save:
         save(step)
     if signals and options.on_sigterm != "nothing":
         save(step, finish=options.on_sigterm != "half_save")

@@ -42,6 +42,9 @@ class Lab:
             env=self.cluster.env | self._drivers[node].env,
         )
 
+    async def has_reported(self, node):
+        return any(gpu["node"] == node for gpu in await self.bot.get("/v1/gpus"))
+
     def place(self, node, *gpus):
         """Each further argument is one GPU's pids."""
         busy = [Gpu(util=97, power_w=600, processes=[*map(Process, pids)]) for pids in gpus]
