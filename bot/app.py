@@ -17,6 +17,7 @@ from bot.clock import steady_clock
 from bot.commands.router import Commands
 from bot.config import Config
 from bot.delivery.outbox import Chat, Nowhere, Outbox
+from bot.dozing import DozingSelector
 from bot.engine import Change, Engine
 from bot.health import Health
 from bot.http.heartbeat import beat, heartbeat_address
@@ -112,8 +113,11 @@ async def running(config: Config, options: Options | None = None) -> AsyncIterat
             await asyncio.wait_for(outbox.flush(), _DRAIN_S)
 
 
-async def serve(config: Config, record: Path | None, stop: asyncio.Event) -> None:
-    async with running(config, Options(record=record, heartbeat=True, reads_nats=True)):
+async def serve(
+    config: Config, record: Path | None, selector: DozingSelector, stop: asyncio.Event
+) -> None:
+    async with running(config, Options(record=record, heartbeat=True, reads_nats=True)) as bot:
+        selector.collectors = bot.bus.collectors
         watching = f"Watching {config.collector.node}." if config.collector.enabled else "Started."
         if not config.slack.bot_token:
             log.info("%s With no Slack tokens, alerts print here. Type /gpus or /cancel.", watching)

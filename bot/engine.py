@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from bot.alerts.alert import Alert, AlertChange, Subject, node_key, run_key
@@ -62,6 +62,7 @@ class Engine:
         self._share_rules = {n: r for n, r in rules if isinstance(r, ShareRule) and r.enabled}
         self._changed: dict[str, Node] = {}
         self._reported: set[str] = set()
+        self._last_moment = Moment(self.cluster, now, firing=False)
         self._sweep_at = self._prune_at = self._wishes_at = now
 
     def apply(self, event: Event) -> list[Change]:
@@ -107,6 +108,12 @@ class Engine:
 
     def close(self, alert: Alert, how: str, *, urgent: bool = False) -> Iterator[Change]:
         return self.herald.tell(self.alerts.close(alert, how, self.now, urgent=urgent), self.now)
+
+    @property
+    def _moment(self) -> Moment:
+        if self._last_moment.now != self.now:
+            self._last_moment = Moment(self.cluster, self.now, firing=False)
+        return self._last_moment
 
     def _contained(self, work: str, changes: Iterator[Change]) -> Iterator[Change]:
         """What raises once would raise again after a restart, so it must not stop the bot."""
@@ -173,7 +180,7 @@ class Engine:
         alert = self.alerts.get(name, key)
         firing = alert is not None and alert.state == "firing"
         try:
-            finding = judge(judged, Moment(self.cluster, self.now, firing))
+            finding = judge(judged, replace(self._moment, firing=True) if firing else self._moment)
             matters = finding.final or finding.verdict is Verdict.BREACHED or alert
         except Exception:
             self._report(f"The {name} rule", key)

@@ -16,7 +16,10 @@ T = TypeVar("T")
 _EXIT_S = 4.5
 
 
-def run_until_signalled(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
+def run_until_signalled(
+    main: Callable[[asyncio.Event], Awaitable[T]],
+    new_loop: Callable[[], asyncio.AbstractEventLoop] | None = None,
+) -> T:
     """Run `main` with an event that Ctrl-C, SIGTERM or a closed terminal sets."""
     logging.basicConfig(level=logging.INFO, format="[%(asctime)s] %(message)s", datefmt="%H:%M:%S")
     # These log each retry with a traceback. We say once what is wrong.
@@ -41,7 +44,8 @@ def run_until_signalled(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
         finally:
             watching.cancel()
 
-    return asyncio.run(supervised())
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        return runner.run(supervised())
 
 
 @contextmanager

@@ -69,16 +69,26 @@ def test_a_crash_just_after_a_run_ends_does_not_bring_it_back(database):
 
 def test_a_large_cluster_is_stored_in_parts_that_can_each_be_restored(database):
     line, store = Timeline(), Store(database)
-    for number in range(200):
-        line.start(node=f"gpu{number}", group="ends" if number in (0, 199) else f"{number}")
+    for number in range(100):
+        line.start(node=f"gpu{number}", group="ends" if number in (0, 99) else f"{number}")
     snapshots, stored = Snapshots(store, line.engine.cluster, line.now), []
     for _ in range(4):
         snapshots.store_part(snapshots.due_at)
         restored = Engine(line.config, line.now, store.load()).cluster
-        assert restored.runs["gpu0-train"].nodes == ["gpu0", "gpu199"]
+        assert restored.runs["gpu0-train"].nodes == ["gpu0", "gpu99"]
         stored.append(len(restored.runs))
-    assert stored == [64, 128, 192, 199]
+    assert stored == [32, 64, 96, 99]
     assert snapshots.due_at == START + 60
+
+
+def test_a_node_is_stored_with_the_end_of_its_part_of_a_run_that_goes_on(database):
+    line, store = Timeline(), Store(database)
+    parts = [line.start(node=node, group="both") for node in ("gpu1", "gpu2")]
+    store.snapshot(line.engine.cluster, line.now)
+    line.end(parts[1])
+    store.save_nodes(line.engine.cluster, {"gpu2"})
+    (run,) = store.load().runs
+    assert [part.node for part in run.live_parts] == ["gpu1"]
 
 
 @pytest.mark.parametrize("with_a_change", [False, True])

@@ -8,6 +8,7 @@ from bot import app
 from bot.cli.errors import FAILED, UsageError, plain_errors
 from bot.config import load_config
 from bot.demo.play import play
+from bot.dozing import DozingSelector
 from bot.store.database import StateError
 from collectors.service import run_until_signalled
 
@@ -26,7 +27,8 @@ def serve(config_file: Path | None, record: Path | None, *, shadow: bool) -> Non
         if config.alerts.shadow and config.slack.bot_token and not people:
             raise UsageError("Shadow mode needs a person, by id or email, under slack.admins.")
         gc.set_threshold(_NEW_OBJECTS_TO_COLLECT)
-        run_until_signalled(partial(app.serve, config, record))
+        selector = DozingSelector()
+        run_until_signalled(partial(app.serve, config, record, selector), selector.new_loop)
         gc.freeze()  # or Python spends a second at exit collecting a large cluster's state
 
 

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _HELLO_S = 10.0
 # Longer than the collector waits, so that it is the one to hang up and call again.
 _SILENCE_S = (frames.MISSED_PINGS + 1) * frames.PING_S
+_SWEEP_S = 5.0
 
 
 class _Connection(Peer):
@@ -29,11 +30,14 @@ class _Connection(Peer):
         self._bus, self._request, self._socket = bus, request, socket
         self._latest_seq, self._pace = -1, Pace()
         self._complained = self._dropped = False
+        self.listening_since: float | None = None
 
     async def serve(self, waited_s: float) -> None:
         await self._pong(self.hello.sent + waited_s)  # or the wait would pass for clock skew
         while not self._dropped:
-            message = await self._socket.receive(_SILENCE_S)
+            self.listening_since = self._bus.clock()
+            message = await self._socket.receive()
+            self.listening_since = None
             if message.type is WSMsgType.BINARY:
                 await self._take_events(message.data)
             elif message.type is WSMsgType.TEXT:
@@ -88,6 +92,7 @@ class Collectors:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._connected: dict[str, _Connection] = {}
+        self._sweep: asyncio.TimerHandle | None = None
 
     async def handle(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(
@@ -118,10 +123,21 @@ class Collectors:
     async def _serve(self, connection: _Connection, arrived: float) -> None:
         self._connected[connection.hello.node] = connection
         self._bus.attach(connection.hello.node, connection.ask)
+        if self._sweep is None:
+            self._release_the_silent()
         try:
             await connection.serve(self._bus.clock() - arrived)
         finally:
             self._release(connection)
+
+    def _release_the_silent(self) -> None:
+        """With one timer for all, which is much cheaper than one for each message."""
+        since = self._bus.clock() - _SILENCE_S
+        for each in list(self._connected.values()):
+            if each.listening_since is not None and each.listening_since < since:
+                self._release(each)
+        later = asyncio.get_running_loop().call_later
+        self._sweep = later(_SWEEP_S, self._release_the_silent) if self._connected else None
 
     def _release(self, connection: _Connection) -> None:
         connection.drop()

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _CONSUMER = "bot"
 _DELIVERIES = f"{wire.BOT_INBOX}.deliveries"
 _WINDOW = 2048  # messages delivered and not yet acknowledged
+_FETCHED_AT_ONCE = 32  # NATS cuts off a client for which over 64 MiB waits
 _ACK_WAIT_S = 10.0
 _QUIET_S = 3.0  # after which the consumer is asked whether something was lost
 _TRICKLE_S = 0.25
@@ -91,8 +92,15 @@ class Reader:
         if first <= self._taken and first not in self._delivered:
             first = await self._first_kept(first)
         self._taken = max(first - 1, min(self._taken, first + _WINDOW - 1))
-        found = [await self._read(seq) for seq in range(first, self._taken + 1)]
-        return list(filter(None, found))
+        wanted = range(first, self._taken + 1)
+        found = {seq: _stored(held) for seq in wanted if (held := self._delivered.get(seq))}
+        missing = [seq for seq in wanted if seq not in found]
+        for start in range(0, len(missing), _FETCHED_AT_ONCE):
+            some = missing[start : start + _FETCHED_AT_ONCE]
+            fetched = zip(some, await asyncio.gather(*map(self._fetch, some)), strict=True)
+            found |= {seq: stored for seq, stored in fetched if stored}
+            heed_cancellation()
+        return [found[seq] for seq in sorted(found)]
 
     async def acknowledge(self) -> None:
         """The engine has applied the latest batch."""
@@ -130,12 +138,13 @@ class Reader:
             )
         return max(kept, wanted)
 
-    async def _read(self, seq: int) -> Stored | None:
-        if held := self._delivered.get(seq):
-            return Stored(held.subject, held.data, held.headers or {}, held.metadata.timestamp)
-        heed_cancellation()
+    async def _fetch(self, seq: int) -> Stored | None:
         try:
             raw = await self._jetstream.get_msg(wire.STREAM, seq)
         except NotFoundError:
             return None
         return Stored(raw.subject or "", raw.data or b"", raw.headers or {}, raw.time)
+
+
+def _stored(message: Msg) -> Stored:
+    return Stored(message.subject, message.data, message.headers or {}, message.metadata.timestamp)

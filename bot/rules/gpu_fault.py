@@ -15,6 +15,7 @@ _APPLICATION_XIDS = (8, 11, 13, 25, 31, 32, 43, 45, 68, 69, 80, 154)
 _CONTAINED_MEMORY_XID = 94
 _ERRORS_STAND_S = HOUR
 _BLIND_S = MINUTE
+_SOUND = Finding(Verdict.CLEAR, "No fault shows now. An error counts for an hour.")
 _REMAPS = {
     "pending": "has a memory row waiting to be remapped. Reset it when it is free.",
     "failed": "could not remap a bad memory row. It needs replacing.",
@@ -34,11 +35,10 @@ class GpuFault(NodeRule):
     ignore_xids: Items[int] = _APPLICATION_XIDS
 
     def judge(self, node: Node, at: Moment) -> Finding:
-        faults = [*_of_driver(node), *(f for gpu in node.gpus for f in self._of_gpu(node, gpu))]
+        suspects = filter(_has_a_record, node.gpus)
+        faults = [*_of_driver(node), *(f for gpu in suspects for f in self._of_gpu(node, gpu))]
         if not faults:
-            if node.sampled_s is None or node.driver != "ok":
-                return UNKNOWN
-            return Finding(Verdict.CLEAR, "No fault shows now. An error counts for an hour.")
+            return UNKNOWN if node.sampled_s is None or node.driver != "ok" else _SOUND
         seats = (seat for f in faults if f.gpu and f.stops_runs for seat in f.gpu.workers)
         stopped = tuple(at.cluster.runs[key] for key in dict.fromkeys(s.run for s in seats) if key)
         news = tuple(fault.text for fault in faults)
@@ -75,6 +75,11 @@ class GpuFault(NodeRule):
             yield fault(_REMAPS[gpu.remap])
         if gpu.throttled_s and gpu.throttled_s[1] - gpu.throttled_s[0] >= self.throttled_after:
             yield fault("is in a lasting thermal or hardware slowdown. Check cooling and power.")
+
+
+def _has_a_record(gpu: GpuState) -> bool:
+    has_errors = bool(gpu.xids_s) or gpu.ecc_rose_s is not None or gpu.remap in _REMAPS
+    return has_errors or gpu.lost or gpu.throttled_s is not None
 
 
 def _of_driver(node: Node) -> Iterator[_Fault]:

@@ -10,6 +10,9 @@ from bot.state.run import Run
 from collectors.settings import PositiveDuration
 from collectors.units import format_duration, format_mib
 
+_WORKING = Finding(Verdict.CLEAR, "It is working again.")
+_LET_GO = Finding(Verdict.CLEAR, "It has let go.")
+
 
 class Idle(RunRule):
     after: PositiveDuration = 3600
@@ -22,7 +25,7 @@ class Idle(RunRule):
         if run.model_server or run.idle_s < self.after:
             if run.gpus and run.rhythm.load == "work" and not run.own_work:
                 return UNKNOWN
-            return Finding(Verdict.CLEAR, "It is working again." if run.gpus else "It has let go.")
+            return _WORKING if run.gpus else _LET_GO
         if run.rhythm.load != "idle":
             return UNKNOWN
         held_mib = at.cluster.memory_mib(run)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from bot.state.cluster import Cluster
 from bot.state.limits import MOST_NODES, trimmed
-from collectors.events import AboutRun, BadEventError, Event, GpuEvent, RunEndedEvent, parse_event
+from collectors.events import AboutRun, BadEventError, Event, RunEndedEvent, parse_event
 from collectors.link.skew import shifted
 from collectors.units import DAY, MIB
 
@@ -71,12 +71,15 @@ class Newcomers:
     def excess(self, event: Event) -> str | None:
         """Count the event in, unless it is refused. What is already known never is."""
         cluster, node = self._cluster, self._cluster.nodes.get(event.node)
+        runs = _runs_in(event)
+        if node and node.runs.issuperset(runs):
+            return None
         if node is None and event.node not in self._nodes:
             if len(cluster.nodes) + len(self._nodes) >= MOST_NODES:
                 return f"field `node`: the bot holds at most {MOST_NODES:,} nodes; reuse a name"
             self._nodes.add(event.node)
         known, live = node.runs if node else set(), self._live[event.node]
-        for run in _runs_in(event):
+        for run in runs:
             if run not in known and (home := _other_home(run, event.node, cluster)):
                 return f"field `run`: it is a run of {home}, which has a collector; use another id"
             if isinstance(event, RunEndedEvent):
@@ -105,11 +108,10 @@ def _other_home(part_id: str, sender: str, cluster: Cluster) -> str | None:
     return next((node.name for node in homes if node.source != "publisher"), None)
 
 
-def _runs_in(event: Event) -> Iterator[str]:
-    if isinstance(event, AboutRun):
-        yield event.run
-    elif isinstance(event, GpuEvent):
-        yield from (each.run for gpu in event.gpus for each in gpu.processes or () if each.run)
+def _runs_in(event: Event) -> list[str]:
+    if event.type == "gpu":
+        return [run for gpu in event.gpus for each in gpu.processes or () if (run := each.run)]
+    return [event.run] if isinstance(event, AboutRun) else []
 
 
 class Pace:

@@ -17,7 +17,6 @@ from collectors.events import (
     GpuEvent,
     GpuProcess,
     HeartbeatEvent,
-    JobsEvent,
     RunEndedEvent,
     RunEvent,
 )
@@ -35,7 +34,8 @@ class Cluster:
         self._roster = Roster(site, self.nodes, self.queues)
         self.runs = self._roster.runs
         self.take_ended, self.in_job = self._roster.take_ended, self._roster.in_job
-        self.run_of, self._began = self._roster.run_of, 0.0
+        self.run_of, self.unconcluded_on = self._roster.run_of, self._roster.unconcluded_on
+        self._began = 0.0
         self._block_s, self._silent_node_s = block_s, silent_node_s
 
     def restore(self, nodes: Iterable[Node], runs: Iterable[Run], now: float) -> None:
@@ -81,11 +81,12 @@ class Cluster:
         if node.is_repeat(event.stream, event.seq):
             return None
         self._pass_time(node, event.time)
-        if isinstance(event, GpuEvent):
+        # By its tag, since isinstance is slow on a pydantic model.
+        if event.type == "gpu":
             self._note_gpus(node, event)
-        elif isinstance(event, HeartbeatEvent):
+        elif event.type == "heartbeat":
             self._note_heartbeat(node, event)
-        elif isinstance(event, JobsEvent):
+        elif event.type == "jobs":
             self.queues.note(event)
             self._roster.conclude(now)  # the next queue of a backlog may have forgotten the job
         else:
@@ -113,7 +114,7 @@ class Cluster:
         """A backlog's last events look fresh, so it lasts until one that was made after it came."""
         if now - event.time > self.patience_s(node):
             node.backlog_until = now
-        if isinstance(event, HeartbeatEvent):  # the others are dated from before a slow reading
+        if event.type == "heartbeat":  # the others are dated from before a slow reading
             node.note_lag(now - event.time, now)
         return event.time < node.backlog_until
 
@@ -169,7 +170,7 @@ class Cluster:
                 run.note_history(event.time)
 
     def _note_use(self, node: Node, run: Run, time: float) -> None:
-        held = [(gpu, each) for gpu in node.gpus for each in gpu.workers if each.run == run.id]
+        held = [(g, s) for g in node.gpus for s in g.occupants if s.run == run.id and not s.stray]
         had_gpus = any(use.node == node.name for use in run.gpus.values())
         before = run.gpus
         run.gpus = {key: use for key, use in before.items() if use.node != node.name}

@@ -70,6 +70,9 @@ def _is_plainly_within(line: bytes) -> bool:
 
 def _is_modest(outline: bytes, *, is_queue: bool) -> bool:
     """Given only the brackets and commas. A list's commas meet once what it holds is gone."""
+    if len(outline) < MOST_ITEMS:  # so only its depth is in question
+        outline = outline.replace(b",", b"")
+        return any(not (outline := outline.replace(b"[]", b"")) for _ in range(MOST_DEPTH))
     if outline.count(b"[") > _MOST_BRACKETS:
         return False
     jobs_at = outline.find(b"[", 1) + 1

@@ -55,7 +55,7 @@ class GpuUse:
 
     def observe(self, gpu: GpuState, *, has_peers: bool) -> None:
         self.index, self.util, self.power_w = gpu.index, gpu.util, gpu.power_w
-        self.sharers = max(1, len(gpu.workers))
+        self.sharers = max(1, len(gpu.workers)) if len(gpu.occupants) > 1 else 1
         before, self.load = self.load, self._classify(gpu, has_peers)
         if before == self.load == "idle":  # power lags, so the first idle reading may be high
             self.idle_power_w = gpu.power_w

@@ -62,7 +62,8 @@ class GpuState:
 
     @property
     def throttling(self) -> str | None:
-        reasons = self.clock_reasons or 0
+        if not (reasons := self.clock_reasons):
+            return None
         return next((name for bits, name in _THROTTLING.items() if reasons & bits), None)
 
 

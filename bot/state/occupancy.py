@@ -16,21 +16,49 @@ RunOf = Callable[[GpuProcess], str | None]
 
 
 def fold_sample(node: Node, gpus: Sequence[Gpu], run_of: RunOf) -> None:
+    if [gpu.uuid for gpu in gpus] != [state.uuid for state in node.gpus]:
+        node.gpus = _matched(node.gpus, gpus)
+    for state, gpu in zip(node.gpus, gpus, strict=True):
+        _fold_readings(state, gpu)
+        _fold_health(state, gpu, node.watched_s)
+    pairs = zip(node.gpus, gpus, strict=True)
+    if changed := [pair for pair in pairs if not _keeps_its_worker(*pair, run_of)]:
+        most_mib = _most_mib(gpus)
+        for state, gpu in changed:
+            _fold_occupants(state, gpu, run_of, most_mib, node.watched_s)
+    node.sampled_s = node.watched_s
+
+
+def _matched(states: list[GpuState], gpus: Sequence[Gpu]) -> list[GpuState]:
+    known = {state.uuid: state for state in states}
+    at_index = {state.index: state.uuid for state in states}
+    uuids = ((gpu.index, gpu.uuid or at_index.get(gpu.index, f"index-{gpu.index}")) for gpu in gpus)
+    return [known.get(uuid) or GpuState(index, uuid) for index, uuid in uuids]
+
+
+def _most_mib(gpus: Sequence[Gpu]) -> dict[int, float]:
+    """What each process holds on the GPU where it holds most."""
     most_mib: dict[int, float] = defaultdict(float)
     for gpu in gpus:
         for process in gpu.processes or ():
             most_mib[process.pid] = max(most_mib[process.pid], process.mem_mib or 0)
-    known = {state.uuid: state for state in node.gpus}
-    at_index = {state.index: state.uuid for state in node.gpus}
-    node.gpus = []
-    for gpu in gpus:
-        uuid = gpu.uuid or at_index.get(gpu.index, f"index-{gpu.index}")
-        state = known.get(uuid) or GpuState(gpu.index, uuid)
-        _fold_readings(state, gpu)
-        _fold_health(state, gpu, node.watched_s)
-        _fold_occupants(state, gpu, run_of, most_mib, node.watched_s)
-        node.gpus.append(state)
-    node.sampled_s = node.watched_s
+    return most_mib
+
+
+def _keeps_its_worker(state: GpuState, gpu: Gpu, run_of: RunOf) -> bool:
+    """The usual case, in which only the memory that it holds has to be noted."""
+    processes, seats = gpu.processes, state.occupants
+    if not (processes and len(processes) == len(seats) == 1 and state.occupants_known):
+        return False
+    process, seat = processes[0], seats[0]
+    held = process.mem_mib
+    if gpu.processes_partial or seat.stray or (held is not None and held <= _BARE_CONTEXT_MIB):
+        return False
+    is_same = (seat.pids, seat.slice, seat.user) == ([process.pid], process.slice, process.user)
+    if not (is_same and seat.run and seat.run == run_of(process)):
+        return False
+    seat.mem_mib = held
+    return True
 
 
 def _fold_readings(state: GpuState, gpu: Gpu) -> None:
@@ -39,7 +67,8 @@ def _fold_readings(state: GpuState, gpu: Gpu) -> None:
     state.mem_used_mib, state.mem_total_mib = gpu.mem_used_mib, gpu.mem_total_mib
     state.power_w, state.power_limit_w = gpu.power_w, gpu.power_limit_w
     state.clock_reasons = gpu.clock_reasons
-    state.slices = [Slice(s.id, s.profile, s.mem_used_mib, s.mem_total_mib) for s in gpu.slices]
+    if state.slices or gpu.slices:
+        state.slices = [Slice(s.id, s.profile, s.mem_used_mib, s.mem_total_mib) for s in gpu.slices]
 
 
 def _fold_health(state: GpuState, gpu: Gpu, watched_s: float) -> None:

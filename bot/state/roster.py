@@ -1,6 +1,6 @@
 """The runs. Only this joins a run's parts, and decides that it has ended."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from bot.state.jobs import JobInfo, Queues
 from bot.state.node import Node
@@ -28,6 +28,7 @@ class Roster:
         self._by_part: dict[str, Run] = {}
         self._by_key: dict[tuple[str | None, str], list[Run]] = {}  # live, by user and job or group
         self._ended: list[Run] = []
+        self._with_ended_parts: dict[str, Run] = {}  # which their nodes no longer list
 
     def restore(self, runs: Iterable[Run]) -> None:
         for run in runs:
@@ -36,6 +37,8 @@ class Roster:
             self.classify(run)
             for part in run.live_parts:
                 self._nodes[part.node].runs.add(run.id)
+            if not run.concluded and run.live_parts != run.parts:
+                self._with_ended_parts[run.id] = run
             if run.ended_at is None:
                 self._index(run)
             elif not run.concluded:
@@ -45,6 +48,12 @@ class Roster:
         """The live runs in one job."""
         runs = self._by_key.get((user, f"job {job}"), ())
         return [run for run in runs if run.ended_at is None]
+
+    def unconcluded_on(self, names: Collection[str]) -> set[str]:
+        """The ids of the runs with a part on these nodes, even one that has ended."""
+        live = {key for name in names if name in self._nodes for key in self._nodes[name].runs}
+        others = (run for run in self._with_ended_parts.values() if not run.concluded)
+        return live | {run.id for run in others if any(x.node in names for x in run.parts)}
 
     def run_of(self, part_id: str) -> Run | None:
         return self._by_part.get(part_id)
@@ -94,7 +103,7 @@ class Roster:
         run.outsider = not self._site.serves(run.user)
 
     def end_part(self, run: Run, part: Part, outcome: Outcome, time: float) -> None:
-        part.outcome = outcome
+        part.outcome, self._with_ended_parts[run.id] = outcome, run
         if not any(each.node == part.node for each in run.live_parts):
             node = self._nodes[part.node]
             node.runs.discard(run.id)
@@ -116,6 +125,8 @@ class Roster:
         self.conclude(now)
         concluded = [run for run in self._ended if run.concluded]
         self._ended = [run for run in self._ended if not run.concluded]
+        for run in concluded:
+            self._with_ended_parts.pop(run.id, None)
         return concluded
 
     def conclude(self, now: float) -> None:
@@ -170,6 +181,7 @@ class Roster:
 
     def _forget(self, run: Run) -> None:
         del self.runs[run.id]
+        self._with_ended_parts.pop(run.id, None)
         self._ended = [each for each in self._ended if each is not run]
         for part in run.parts:
             self._by_part.pop(part.id, None)

@@ -24,6 +24,10 @@ _KEPT_METRICS = 12
 def fold(run: Run, part: Part, event: AboutRun, block_s: float) -> None:
     advances = run.rhythm.advances
     match event:
+        case ActivityEvent():
+            _note_activity(part, event)
+        case ProgressEvent() if _reports_for(run, part):
+            run.training.note_progress(event, run.rhythm, block_s)
         case ErrorEvent() if not event.historic:
             _note_error(run, event.error)
         case DiskEvent():
@@ -31,14 +35,10 @@ def fold(run: Run, part: Part, event: AboutRun, block_s: float) -> None:
         case RunEndedEvent():
             _note_error(run, event.error)
             run.metrics = dict(islice(event.metrics.items(), _KEPT_METRICS)) or run.metrics
-        case ActivityEvent():
-            _note_activity(part, event)
         case OutputEvent() if not event.historic:
             run.rhythm.note_output(working=event.working)
         case CheckpointEvent():
             run.training.note_checkpoint(event, run.rhythm, block_s)
-        case ProgressEvent() if _reports_for(run, part):
-            run.training.note_progress(event, run.rhythm, block_s)
         case EpochEvent() if _reports_for(run, part):
             run.training.note_epoch(event, run.rhythm, block_s)
     if run.rhythm.advances != advances:
@@ -61,10 +61,11 @@ def _note_error(run: Run, error: RunError | None) -> None:
 
 
 def _note_activity(part: Part, event: ActivityEvent) -> None:
-    before = {rank.pid: rank.cpu_cores for rank in part.ranks}
+    before = {rank.pid: rank for rank in part.ranks}
     part.suspended, part.ranks = event.suspended, []
-    for rank in event.ranks:
-        cores, earlier = rank.cpu_cores, before.get(rank.pid)
-        if cores is not None and earlier is not None:
-            cores = earlier + (cores - earlier) / _CPU_MEMORY
-        part.ranks.append(Rank(rank.pid, rank.rank, cores))
+    for seen in event.ranks:
+        rank, cores = before.pop(seen.pid, None) or Rank(seen.pid), seen.cpu_cores
+        if cores is not None and rank.cpu_cores is not None:
+            cores = rank.cpu_cores + (cores - rank.cpu_cores) / _CPU_MEMORY
+        rank.number, rank.cpu_cores = seen.rank, cores
+        part.ranks.append(rank)

@@ -153,8 +153,7 @@ class Store:
         self, cluster: Cluster, names: Collection[str], run_ids: Iterable[str | None] = ()
     ) -> None:
         """The nodes' other runs too: a node's record says which events have been applied."""
-        unended = (run for run in cluster.runs.values() if not run.concluded) if names else ()
-        keys = {run.id for run in unended for part in run.parts if part.node in names}
+        keys = cluster.unconcluded_on(names)
         keys.update(key for key in run_ids if key in cluster.runs)
         self._save(cluster, names, [cluster.runs[key] for key in keys])
 

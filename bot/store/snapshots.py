@@ -5,8 +5,8 @@ from bot.store.records import Store
 from collectors.units import HOUR
 
 _ROUND_S = 30.0
-_NODES_AT_ONCE = 64
-_BETWEEN_PARTS_S = 0.9  # a round of 2,048 nodes then fits in its time
+_NODES_AT_ONCE = 32
+_BETWEEN_PARTS_S = 0.9  # a round of over 1,024 nodes takes longer, so the writes do not grow
 
 
 class Snapshots:

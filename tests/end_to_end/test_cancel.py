@@ -36,6 +36,7 @@ async def test_only_the_rank_is_signalled_so_tee_and_the_shell_survive(machine):
     assert (machine.folder / "done").read_text() == "0\n"
 
 
+@pytest.mark.heavy
 async def test_a_run_that_saves_and_stays_is_ended_only_when_someone_says_so(machine):
     settings = {"cancel.save_timeout": 1}
     bot, trainer = await running(machine, "--on_sigterm save_and_linger", settings)
@@ -55,6 +56,7 @@ async def test_a_save_that_is_cut_short_is_never_called_saved(machine):
     assert re.search(r"checkpoint-\d+ is incomplete", result.stdout)
 
 
+@pytest.mark.heavy
 async def test_a_run_that_does_not_save_is_not_killed_until_someone_says_so(machine):
     bot, trainer = await running(machine, "--on_sigterm nothing", {"cancel.save_timeout": 1})
     result = await bot.cli("cancel", trainer.pid, "--save")
@@ -64,6 +66,7 @@ async def test_a_run_that_does_not_save_is_not_killed_until_someone_says_so(mach
     assert (result.returncode, trainer.wait(5)) == (0, -9)
 
 
+@pytest.mark.heavy
 async def test_a_save_is_not_offered_to_a_run_that_sigterm_would_kill(machine):
     bot, trainer = await running(machine, "--save_every 60 --save_seconds 0.5")
     asked = await bot.cli("cancel", trainer.pid)
@@ -108,6 +111,7 @@ async def test_a_bot_killed_during_a_save_finishes_the_cancel_without_signalling
 
 
 @pytest.mark.parametrize("way", ["--save", "--now"])
+@pytest.mark.heavy
 async def test_a_collector_can_refuse_all_cancels(machine, way):
     bot, trainer = await running(machine, "--on_sigterm save", {"collector.allow_cancel": False})
     result = await bot.cli("cancel", trainer.pid, way)

@@ -35,6 +35,7 @@ async def test_a_link_to_a_file_that_the_owner_cannot_read_is_refused(machine, o
 
 
 @needs_root
+@pytest.mark.heavy
 async def test_a_fifo_and_a_blocked_read_delay_no_other_run(machine):
     os.mkfifo(machine.folder / "fifo.log")
     piped = machine.children.start(

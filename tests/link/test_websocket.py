@@ -8,6 +8,7 @@ from typing import Literal
 
 import pytest
 
+from bot.http import collectors as bots_end
 from bot.state import admission
 from collectors.events import Job, JobsEvent, ProgressEvent, RunEndedEvent, RunEvent
 from collectors.link import remote
@@ -46,6 +47,15 @@ async def test_a_bot_that_is_down_is_mentioned_once_and_then_gets_true_times(
     (arrived,) = await until(lambda: idle_hub.events)
     assert (arrived.time, math.isnan(arrived.loss)) == (event.time, True)
     assert caplog.text.count("Cannot reach") == 1
+
+
+async def test_a_collector_that_falls_silent_is_let_go(hub, cable, dial, monkeypatch):
+    monkeypatch.setattr(bots_end, "_SILENCE_S", 2)
+    monkeypatch.setattr(bots_end, "_SWEEP_S", 0.05)
+    dial(bot_url=cable.url, ping_s=600)
+    await connected(hub)
+    cable.pull()
+    await until(lambda: not hub.bus.collectors)
 
 
 @pytest.mark.heavy
