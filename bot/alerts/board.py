@@ -53,6 +53,7 @@ class Storm:
     owners_told: int = 0
     told_at: float | None = None
     changed: bool = True
+    escalated: bool = False
 
 
 @dataclass

@@ -102,6 +102,7 @@ class Herald:
                 yield messages.follow_up(alert, "again", _again(alert))
         elif (earlier := self._storms.absorb(alert, now)) is not None:
             for each in earlier:
+                self._board.storms[alert.storm or ""].escalated |= each.escalated
                 yield AlertChange(each, "handled")
                 yield messages.main_message(each)
             yield self._board
@@ -122,6 +123,9 @@ class Herald:
                 yield messages.follow_up(alert, name, replace(card, calls_oncall=not alert.owners))
         elif self._is_due_to_escalate(alert, now):
             alert.escalated = True
+            if storm := self._board.storms.get(alert.storm or ""):
+                storm.escalated = True
+                yield self._board
             yield from self.tell(AlertChange(alert, "handled"), now)
 
     def _is_due_to_escalate(self, alert: Alert, now: float) -> bool:
@@ -136,8 +140,8 @@ class Herald:
 
     def _speaks(self, alert: Alert) -> bool:
         """One alert escalates for a whole storm."""
-        others = (each for each in self._alerts if each.storm == alert.storm) if alert.storm else ()
-        return not any(each.escalated for each in others)
+        storm = self._board.storms.get(alert.storm or "")
+        return storm is None or not storm.escalated
 
 
 def _again(alert: Alert) -> Card:

@@ -58,6 +58,7 @@ class Storms:
         if (storm := self._board.storms.get(alert.storm or "")) and recovered:
             storm.open, storm.changed = storm.open - 1, True
             storm.listed.pop(alert.id, None)
+            storm.escalated &= storm.open > 0  # a second wave is news
 
     def tick(self, now: float) -> Iterator[Notice]:
         for storm in list(self._board.storms.values()):

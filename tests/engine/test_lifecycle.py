@@ -3,10 +3,12 @@ from dataclasses import replace
 
 import pytest
 
+from bot.alerts.alert import AlertChange
 from bot.config import Config
 from bot.engine import Engine
 from bot.store.database import StateError, open_database
 from bot.store.records import Store
+from tests.support.timeline import Timeline
 
 
 def restart(line, folder, *, down_minutes, config=None):
@@ -164,3 +166,17 @@ def test_one_end_is_enough_for_a_run_published_under_one_id_and_null_means_unkno
     line.end(first, outcome=None)
     (run,) = line.engine.cluster.runs.values()
     assert (run.nodes, run.outcome) == (["gpu1", "gpu2"], "unknown")
+
+
+def test_a_storm_escalates_once_while_its_runs_end_one_by_one():
+    line = Timeline({"alerts": {"escalate": ["stall"], "storm_size": 3}})
+    runs = [line.start(f"run{n}", node=f"gpu{n}") for n in range(4)]
+    line.season(runs[0])
+    for run in runs:
+        run.hang()
+    line.play(25)
+    for run in runs:
+        line.end(run)
+        line.play(1)
+    alerts = (change.alert for _, change in line.changes if isinstance(change, AlertChange))
+    assert len({alert.id for alert in alerts if alert.escalated}) == 1
