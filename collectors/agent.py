@@ -73,7 +73,6 @@ class Agent:
         try:
             await poll_for_ever(polls)
         finally:
-            self._pauses.resume_all()
             self._runs.close()
             await self._gpus.close()
 

@@ -15,7 +15,10 @@ _LAPSE_S = 90.0
 
 
 class Pauses:
-    """A pause lapses unless it is asked for again, so that a lost bot leaves no job stuck."""
+    """A pause lapses unless it is asked for again, so that a lost bot leaves no job stuck.
+
+    It outlasts the collector, which may be restarted during a save.
+    """
 
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self._now = now
@@ -34,6 +37,3 @@ class Pauses:
 
     def resume_lapsed(self) -> None:
         self.resume([each for each, at in self._lapse_at.items() if at <= self._now()])
-
-    def resume_all(self) -> None:
-        self.resume(list(self._lapse_at))

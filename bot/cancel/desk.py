@@ -158,6 +158,7 @@ class CancelDesk:
             kept = f": {cancel.saved.path}" if cancel.saved else ""
             outcome = report(cancel).title + kept
             changes.append(AuditEntry(now, "gpuward", outcome, cancel.title, cancel.owner))
+            changes += machine.parting_requests(cancel, stage, now)
         if report(cancel) != card or cancel.stage != stage:
             changes += [cancel, *notices(cancel)]
         return [*changes, *self._requests(cancel, now)]

@@ -37,6 +37,12 @@ def due_requests(cancel: Cancel, now: float, others_dirs: OthersDirs) -> list[Di
     return [Dispatch(target.node, _ask(cancel, target, now, others_dirs)) for target in due]
 
 
+def parting_requests(cancel: Cancel, left: Stage, now: float) -> list[Dispatch]:
+    """They free the job's script from a cancel that has just finished. None is awaited."""
+    paused = cancel.targets if cancel.job and left in _RANKS_MAY_EXIT else []
+    return [Dispatch(each.node, _ask(cancel, each, now, lambda _: [])) for each in paused]
+
+
 def _ask(cancel: Cancel, target: Target, now: float, others_dirs: OthersDirs) -> Request:
     target.request, target.ask_at = uuid.uuid4().hex, now + REQUEST_LIFE_S
     head = {"id": target.request, "run": target.part, "expires": target.ask_at}

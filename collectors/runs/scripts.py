@@ -9,7 +9,9 @@ from collectors.host.processes import (
     ancestors,
     children,
     descendants,
+    is_open_for_writing,
     open_files,
+    read_link,
     read_proc,
     read_process,
     read_stat,
@@ -36,8 +38,23 @@ def _shells_in_job(process: Process) -> Iterable[Process]:
     above = list(ancestors(process))
     inside = list(takewhile(lambda each: each.comm not in _JOB_KEEPERS, above))
     shells = [each for each in inside if commands.is_shell(each) and each.uid == process.uid]
-    is_batch = len(inside) < len(above) and all(map(commands.runs_a_script, shells))
-    return shells if is_batch else ()
+    is_batch = len(inside) < len(above) and not any(map(_is_a_prompt, shells))
+    return [shell for shell in shells if not _reads_from_below(shell)] if is_batch else ()
+
+
+def _is_a_prompt(shell: Process) -> bool:
+    on_terminal = (read_link(shell.pid, "fd/0") or "").startswith(("/dev/pts/", "/dev/tty"))
+    return on_terminal and not commands.runs_a_script(shell)
+
+
+def _reads_from_below(shell: Process) -> bool:
+    """As in `$(train)`. Paused, it would let the pipe fill, and so block the save."""
+    below = (stat.id.pid for stat in descendants(shell.pid))
+    written = {read_link(pid, f"fd/{fd}") for pid in below for fd in (1, 2)}
+    return any(
+        target in written and target.startswith("pipe:") and not is_open_for_writing(shell.pid, fd)
+        for fd, target in open_files(shell.pid).items()
+    )
 
 
 def srun_of(task: Process) -> Process | None:

@@ -8,6 +8,7 @@ import pytest
 from collectors.host.processes import read_process
 from collectors.pauses import Pauses
 from tests.support.processes import until
+from tests.support.serve import slack_settings
 
 SAVES = "--on_sigterm save --output_dir out"
 
@@ -19,6 +20,7 @@ SAVES = "--on_sigterm save --output_dir out"
         pytest.param("{train} && rm -r out", "--save", id="it-cleans-up"),
         pytest.param("srun {train} && rm -r out", "--save", id="it-cleans-up-after-srun"),
         pytest.param("bash -c '{train}; rm -r out'; rm -r out", "--save", id="two-shells"),
+        pytest.param("bash <<END && rm -r out\n{train}\nEND", "--save", id="a-here-document"),
         pytest.param("{train} || rm -r out", "--now", id="it-acts-on-a-failure"),
     ],
 )
@@ -46,20 +48,35 @@ async def test_nor_under_grid_engine(grid_engine, site):
 
 
 @pytest.mark.heavy
-async def test_a_collector_that_stops_leaves_no_script_paused(slurm, site):
-    lab = await site(slurm, {"cancel.save_timeout": 1})
+async def test_a_pause_outlasts_a_collector_and_ends_with_the_cancel(slurm, site, slack):
+    lab = await site(slurm, slack_settings(slack) | {"cancel.save_timeout": 1})
     job = slurm.submit(f"{lab.toy} --on_sigterm nothing; true", "-w", "gpu1", "--gres=gpu:1")
     (rank,) = await lab.place_job(job)
     await lab.bot.run_where()
-    assert "has not saved" in (await lab.bot.cli("cancel", job, "--save")).stdout
+    offer = await (await slack.command("/cancel", job, "U2")).wait("Cancel")
+    await slack.click(offer, "Save and cancel", "U2")
+    question = await slack.wait_for("has not saved", 60, visibility="channel")
+    lab.collectors["gpu1"].terminate()
+    await until(lambda: lab.collectors["gpu1"].poll() is not None)
     assert rank.parent().status() == psutil.STATUS_STOPPED
-    lab.collectors["gpu1"].kill()
-    lab.bot.kill()  # so that only the collector's own record tells it of the pause
+    rank.parent().resume()  # so that the next pause shows that the new collector is asked
     lab.collect("gpu1")
-    collector = psutil.Process(lab.collectors["gpu1"].pid)
-    await until(collector.children, 60)  # it has begun to read the driver
-    collector.terminate()
-    await until(lambda: rank.parent().status() != psutil.STATUS_STOPPED)
+    await until(lambda: rank.parent().status() == psutil.STATUS_STOPPED, 60)
+    await slack.click(question, "Call it off", "U2")
+    await until(lambda: rank.parent().status() != psutil.STATUS_STOPPED, 60)
+
+
+@pytest.mark.heavy
+async def test_a_shell_that_reads_the_trainers_output_is_left_to_read_it(slurm, site):
+    lab = await site(slurm, {"cancel.save_timeout": 1})
+    script = f"while read -r line; do echo $line; done < <({lab.toy} --on_sigterm nothing)"
+    job = slurm.submit(f"#!/bin/bash\n{script}", "-w", "gpu1", "--gres=gpu:1")
+    await lab.place_job(job)
+    await lab.bot.run_where(lambda run: True)
+    assert "has not saved" in (await lab.bot.cli("cancel", job, "--save")).stdout
+    log = slurm.folder / f"slurm-{job}.out"
+    size = log.stat().st_size
+    await until(lambda: log.stat().st_size > size)
 
 
 async def test_a_pause_lapses_unless_it_is_asked_for_again(children):
