@@ -171,7 +171,7 @@ def test_one_end_is_enough_for_a_run_published_under_one_id_and_null_means_unkno
 def test_a_storm_escalates_once_while_its_runs_end_one_by_one():
     line = Timeline({"alerts": {"escalate": ["stall"], "storm_size": 3}})
     runs = [line.start(f"run{n}", node=f"gpu{n}") for n in range(4)]
-    line.season(runs[0])
+    line.play(20)
     for run in runs:
         run.hang()
     line.play(25)
