@@ -24,7 +24,7 @@ _AUTHORITIES = "/etc/ssl/builder.pem"
 
 def _output(*command, **variables):
     result = subprocess.run(
-        ["nice", *map(str, command)],
+        ["nice", "-n", "4", *map(str, command)],  # any more, and it is the last test to end
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
