@@ -35,6 +35,7 @@ def most_entries(churn, days):
     return most
 
 
+@pytest.mark.heavy
 def test_months_of_short_runs_leave_nothing_behind(database):
     churn = Churn(database, runs_per_day=24)
     first, first_rows = most_entries(churn, 32), churn.rows()

@@ -28,6 +28,7 @@ async def test_a_users_pattern_is_used(tmp_path):
     assert result.stdout.split()[1:] == ["Step:", "12", "Loss:", "-3.5"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("target", ["missing.log", "fifo", "4000000"])
 async def test_what_cannot_be_inspected_is_a_usage_error(tmp_path, target):
     os.mkfifo(tmp_path / "fifo")

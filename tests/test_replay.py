@@ -52,6 +52,7 @@ async def test_a_gap_is_a_silent_node_unless_the_bot_was_off(tmp_path):
     ]
 
 
+@pytest.mark.heavy
 async def test_a_bad_line_is_named(tmp_path):
     result = await replay(tmp_path, b'\n{"type": "progress", "time": 1, "node": "n", "step": 3}')
     assert result.returncode == 2

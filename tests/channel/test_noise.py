@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.processes import until
 
 
@@ -81,6 +83,7 @@ async def test_an_array_jobs_failures_are_one_thread(team, slack):
     assert team.posted() == [first] and len(slack.messages) == 2
 
 
+@pytest.mark.heavy
 async def test_200_lost_nodes_are_one_summary_and_commands_still_answer(team, slack):
     await team.start(rules={"node_down": {"after": 2}})
     nodes = [f"n{number}" for number in range(200)]

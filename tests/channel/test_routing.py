@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support.processes import until
 
 
+@pytest.mark.heavy
 async def test_hardware_goes_on_call_and_a_runs_trouble_to_its_owner_with_a_chart(team, slack):
     await team.start()
     await team.train()

@@ -101,6 +101,7 @@ def test_any_name_is_one_line_that_fits(name):
     assert heading.get_window_extent().x1 < figure.bbox.width
 
 
+@pytest.mark.heavy
 async def test_it_is_drawn_with_no_home_whatever_the_users_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "missing"))
     monkeypatch.setenv("MPLBACKEND", "nonsense")
@@ -111,6 +112,7 @@ async def test_it_is_drawn_with_no_home_whatever_the_users_settings(monkeypatch,
     assert not (tmp_path / "missing").exists()
 
 
+@pytest.mark.heavy
 def test_the_bot_does_not_load_matplotlib():
     program = "import sys, bot.slack.pictures; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -47,6 +47,7 @@ async def test_a_run_that_saves_and_stays_is_ended_only_when_someone_says_so(mac
     assert trainer.wait(5) == -9
 
 
+@pytest.mark.heavy
 async def test_a_save_that_is_cut_short_is_never_called_saved(machine):
     bot, trainer = await running(machine, "--on_sigterm half_save --save_every 7 --last_save 7")
     result = await bot.cli("cancel", trainer.pid, "--save")
@@ -81,6 +82,7 @@ async def test_a_save_is_not_offered_to_a_run_that_sigterm_would_kill(machine):
     assert trainer.wait(5) == -9
 
 
+@pytest.mark.heavy
 async def test_cancel_now_starts_no_save_and_spares_the_neighbour(machine):
     bot = await machine.serve()
     train = machine.command("toy_train.py", "--output_dir out --on_sigterm save")
@@ -98,6 +100,7 @@ async def test_cancel_now_starts_no_save_and_spares_the_neighbour(machine):
     assert [run["pids"] for run in await bot.get("/v1/runs")] == [[neighbour]]
 
 
+@pytest.mark.heavy
 async def test_a_bot_killed_during_a_save_finishes_the_cancel_without_signalling_again(machine):
     bot, trainer = await running(machine, "--on_sigterm save --save_seconds 2")
     bot.type(f"/cancel {trainer.pid}")

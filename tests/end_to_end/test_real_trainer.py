@@ -9,14 +9,13 @@ import pytest
 from tests.support.processes import NOBODY, needs_module, needs_root, until
 from tests.support.serve import ME, slack_settings
 
-pytestmark = [needs_module("torch", "transformers")]
+pytestmark = [pytest.mark.heavy, needs_module("torch", "transformers")]
 
 
 def alerts(slack, word):
     return [each for each in slack.messages if each.visibility == "channel" and each.matches(word)]
 
 
-@pytest.mark.heavy
 @needs_root
 async def test_a_hang_and_a_clash_give_one_message_each(machine, slack):
     rules = {"rules.stall.after": "6s", "rules.clash.after": "1s"}

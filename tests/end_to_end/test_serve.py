@@ -62,6 +62,7 @@ async def test_alerts_print_and_commands_can_be_typed(machine):
     assert "5 steps lost" in bot.output
 
 
+@pytest.mark.heavy
 async def test_gpus_tells_free_from_busy_from_unknown(machine):
     sleeper = machine.children.start(["sleep", "600"])
     browser = Process(
@@ -92,6 +93,7 @@ async def test_gpus_tells_free_from_busy_from_unknown(machine):
     assert [gpu["status"] for gpu in listed] == ["free", "busy", "held", "unknown", "lost"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "line",
     [
@@ -111,6 +113,7 @@ async def test_it_finds_the_log_unaided(machine, line):
 
 
 @needs_root
+@pytest.mark.heavy
 async def test_a_run_in_a_container_is_followed_and_saved_by_its_host_paths(machine):
     bot = await machine.serve()
     for name in ("volume", "inside"):

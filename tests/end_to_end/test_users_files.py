@@ -17,6 +17,7 @@ def open_folder():
         yield Path(name)
 
 
+@pytest.mark.heavy
 @needs_root
 async def test_a_link_to_a_file_that_the_owner_cannot_read_is_refused(machine, open_folder):
     runs = {}

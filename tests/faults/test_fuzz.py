@@ -121,6 +121,7 @@ async def look_around(bus):
         json.dumps(listing(bus.engine), allow_nan=False)
 
 
+@pytest.mark.heavy
 @seeded(40)
 @given(st.randoms(use_true_random=True))
 def test_any_valid_events_are_judged_stored_and_reloaded(chance):

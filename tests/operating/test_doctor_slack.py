@@ -110,6 +110,7 @@ async def test_a_large_lab_leaves_the_bot_its_lookups(doctor, slack):
     assert {outcome for _, _, outcome in slack.calls} == {"ok"}
 
 
+@pytest.mark.heavy
 async def test_the_command(slack, tmp_path):
     settings = slack_settings(slack) | {
         "server.state_dir": tmp_path,

@@ -50,6 +50,7 @@ def rows(report, *fields):
     return {(row["host"], row["user"]): [row[f] for f in fields] for row in report["usage"]}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
