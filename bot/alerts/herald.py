@@ -102,7 +102,6 @@ class Herald:
                 yield messages.follow_up(alert, "again", _again(alert))
         elif (earlier := self._storms.absorb(alert, now)) is not None:
             for each in earlier:
-                self._board.storms[alert.storm or ""].escalated |= each.escalated
                 yield AlertChange(each, "handled")
                 yield messages.main_message(each)
             yield self._board

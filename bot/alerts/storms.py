@@ -90,6 +90,7 @@ def _join(storm: Storm, alert: Alert, now: float) -> None:
     alert.storm = storm.key
     storm.total, storm.open = storm.total + 1, storm.open + 1
     storm.joined_at, storm.changed = now, True
+    storm.escalated |= alert.escalated
     storm.owners += [each for each in alert.owners if each not in storm.owners]
     if alert.card and len(storm.listed) < _MOST_LISTED:
         storm.listed[alert.id] = alert.card.title

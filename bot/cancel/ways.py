@@ -28,10 +28,11 @@ def within_reach(run: Run, cluster: Cluster) -> bool:
 def other_nodes(run: Run, cluster: Cluster) -> list[str]:
     """Its job's GPU nodes on which none of it is seen. That proves nothing unless they report."""
     _, job = cluster.queues.find(run.job, run.parts[0].node)
+    seen = set(run.nodes)
     # A site's collectors may not go by the scheduler's names.
-    if job is None or not job.gpus.keys() >= set(run.nodes):
+    if job is None or not job.gpus.keys() >= seen:
         return []
-    return [name for name, gpus in job.gpus.items() if gpus != 0 and name not in run.nodes]
+    return [name for name, gpus in job.gpus.items() if gpus != 0 and name not in seen]
 
 
 def unwatched_nodes(run: Run, cluster: Cluster) -> list[str]:

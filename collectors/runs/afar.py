@@ -1,5 +1,6 @@
 """A run that is known only by its files: a job on another machine, or a log that someone named."""
 
+import glob
 import math
 import os
 import re
@@ -71,7 +72,7 @@ class FileSubject:
     def describe(self, node: str, now: float) -> RunEvent:
         job, named = self.job, self.hints.log or self.hints.output_dir
         stems = (each.stem for each in (named, *named.parents)) if named else ()
-        plain = next((stem for stem in stems if not re.search(r"[*?[]", stem)), None)
+        plain = next((stem for stem in stems if not glob.has_magic(stem)), None)
         name = self.hints.name or (job and job.name) or plain or "run"
         return RunEvent(
             time=now,

@@ -74,7 +74,7 @@ def test_it_never_acts_on_unknown_data(blindness):
 )
 def test_a_dry_run_only_says_so(settings):
     line, _ = stalled_run(settings)
-    line.play(120)
+    line.play(600)
     assert requests(line) == []
     assert line.text.count("would have been cancelled") == 1
 
