@@ -9,8 +9,10 @@ SPECS := pyproject.toml constraints.txt
 demo: $(VENV)/.has-gpuward
 	@$(BIN)/gpuward demo
 
-# The tests mostly wait on other processes, so more workers than cores still pays.
+# The tests mostly wait on other processes, so using more workers than cores is still faster. They
+# start hundreds of bots, each of which would compile the source if PYTHONDONTWRITEBYTECODE is set.
 test: $(VENV)/.has-test
+	$(BIN)/python -m compileall -q bot collectors tests/standins tests/support
 	$(BIN)/pytest -n 4 --dist worksteal $(if $(HEAVY),,--light) $(ARGS)
 
 lint: $(VENV)/.has-lint
@@ -19,7 +21,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# PyTorch and the trainers, without which the tests that need them are skipped.
+# Installs PyTorch and the training frameworks. Without them, the tests that need them are skipped.
 trainers: $(VENV)/.has-trainers
 
 clean:

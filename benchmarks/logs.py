@@ -1,4 +1,7 @@
-"""What following a log costs. Run `python -m benchmarks.logs`; it exits 1 if a target is missed."""
+"""Measure the time and memory that following a log takes.
+
+Run `python -m benchmarks.logs`. It exits with 1 if a target is missed.
+"""
 
 import random
 import sys
@@ -11,12 +14,13 @@ from pathlib import Path
 
 from collectors.logs.follow import follow
 
-MOST_S, MOST_MIB = 1.0, 20.0
+MAX_S, MAX_MIB = 1.0, 20.0
 HUGE_BYTES = 2 * 2**30
 SLOW_PATTERN = r"(?P<step>(a|aa)+)$"
 LAST = b"\nstep 99999/100000 loss 1.5\n"
 # Lines that would make a backtracking expression quadratic.
 AWKWARD = ["1", " ", "a", "a.", "1,", "1/", "|", "━", "[", "step ", "\x1b[", "5%|", "error ", "/a"]
+AWKWARD += [" [00:01, 1it/s", "1it [00:01, 1it/s]", "epoch 1 total 0.5 "]
 
 
 def steps(count: int) -> bytes:
@@ -52,7 +56,7 @@ def measure(
     peak_mib = tracemalloc.get_traced_memory()[1] / 2**20
     tracemalloc.stop()
     print(f"{name:<36}{seconds * 1000:8.0f} ms{peak_mib:7.1f} MiB")
-    return seconds < MOST_S and peak_mib < MOST_MIB
+    return seconds < MAX_S and peak_mib < MAX_MIB
 
 
 def measure_polls(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Reading what other processes cost."""
+"""Helpers that read a process's CPU time and memory, and format the results."""
 
 import math
 import os
@@ -14,7 +14,7 @@ def family(pid):
 
 
 def cpu_s(pid):
-    """With its children, by each one's CPU clock, which is finer than the ticks in /proc."""
+    """CPU time of a process and its children, from CPU clocks, which are finer than /proc."""
     return sum(time.clock_gettime(~each.pid << 3 | 2) for each in family(pid))
 
 

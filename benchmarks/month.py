@@ -1,5 +1,6 @@
-"""100,000 short runs in 30 simulated days, and then half as long again to pass the retention.
+"""Measure memory and database size at 100,000 short runs a month, over 45 simulated days.
 
+That is longer than the database's retention.
 Run it from the repository's root: python -m benchmarks.month
 """
 

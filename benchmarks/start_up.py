@@ -1,4 +1,4 @@
-"""How long `gpuward --help` takes: python -m benchmarks.start_up"""
+"""Measure how long `gpuward --help` takes: python -m benchmarks.start_up"""
 
 import statistics
 import subprocess
@@ -12,8 +12,8 @@ for _ in range(20):
     began = time.perf_counter()
     subprocess.run([BIN / "gpuward", "--help"], check=True, stdout=subprocess.DEVNULL)
     seconds.append(time.perf_counter() - began)
-middle = statistics.median(seconds)
+median = statistics.median(seconds)
 print(
-    f"gpuward --help: median {middle:.3f} s ({measure.verdict(middle <= 0.3)}), "
+    f"gpuward --help: median {median:.3f} s ({measure.verdict(median <= 0.3)}), "
     f"longest {max(seconds):.3f} s; {measure.machine()}"
 )

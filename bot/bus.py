@@ -1,126 +1,129 @@
-"""The bounded queue that feeds the engine, and the loop that carries out what it decides."""
+"""The bot's main loop: feeds queued events to the engine, then stores and acts on the changes."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from itertools import chain
 
-from bot.cancel.machine import REQUEST_LIFE_S
 from bot.cancel.record import Dispatch
 from bot.clock import Clock
 from bot.engine import Change, Engine
-from bot.state.admission import no_room_for
+from bot.ingest.masking import masked, masked_answer
+from bot.ingest.registry import CollectorRegistry
+from bot.state.node import Node
+from bot.state.run import Run
+from bot.state.status_cache import note_statuses
 from bot.store.recording import Recorder
 from bot.store.records import Store
 from bot.store.snapshots import Snapshots
 from collectors.events import Event
 from collectors.link.base import Ask
-from collectors.link.peer import bots_objection
 from collectors.requests import Answer, Request
 
 log = logging.getLogger(__name__)
 
 _QUEUE_LENGTH = 10_000
-_BATCH = 500
+_BATCH = 1000  # events per turn of the loop
 _TICK_S = 0.25
-# A poll arrives in several messages. Letting them gather judges it once.
+# One poll of a node arrives as several messages. Waiting for them all evaluates the rules once.
 _GATHER_S = 0.05
-_MOST_UNSTORED = 10_000
+_MAX_UNSTORED = 10_000  # changes held in memory while the store fails
 _RETRY_S = 1.0
-_FROZEN_S = 5.0
+# Once more requests than this are in flight, their answers are stored together, `_TICK_S` apart,
+# until the last has come. Otherwise a wide run's cancel would take a transaction for each node.
+_MANY_REQUESTS = 32
+# A longer gap between two turns means that the bot was suspended or blocked.
+_DOWNTIME_AFTER_S = 5.0
 
 
 class Bus:
+    """Connects the engine to the event queue, the store, the outbox and the collectors.
+
+    Listeners use it as an `EventSink`, and commands as a `CommandContext`.
+    """
+
     def __init__(
         self, engine: Engine, store: Store, clock: Clock, recorder: Recorder | None = None
     ) -> None:
-        self.engine, self.clock = engine, clock
-        self.collectors: dict[str, Ask] = {}  # by node
-        self.observers: list[Callable[[Change], None]] = []
-        self.has_notices = asyncio.Event()
-        self.store, self._recorder = store, recorder
+        self.engine, self.store, self.clock = engine, store, clock
+        self._registry = CollectorRegistry(engine.cluster, clock)
+        self.collectors = self._registry.connected
+        self.observers: list[Callable[[Change], None]] = []  # called with each stored change
+        # Called with each turn's events and changes, once the engine has evaluated the rules.
+        self.turn_observers: list[Callable[[Sequence[Event], Sequence[Change]], None]] = []
+        self.has_notices = asyncio.Event()  # wakes the outbox
+        self._recorder = recorder
         self._queue: asyncio.Queue[Event] = asyncio.Queue(_QUEUE_LENGTH)
         self._unstored: list[Change] = []
         self._store_failed = False
-        self._asking: set[asyncio.Task[None]] = set()
+        self._dispatch_tasks: set[asyncio.Task[None]] = set()
+        self._answered: list[Change] = []  # from answers that the engine has, and the store has not
+        self._answers_due_at = 0.0
+        self._in_flight, self._gathers_answers = 0, False
 
     @property
     def store_failed(self) -> bool:
-        """Whether the state folder has refused a write, and has not worked since."""
+        """Whether the latest write to the store failed."""
         return self._store_failed
 
     async def publish(self, event: Event) -> None:
-        """Waits while the queue is full."""
-        await self._queue.put(event)
+        """Queue an event for the engine. Waits while the queue is full."""
+        await self._queue.put(masked(event))
 
     def attach(self, node: str, ask: Ask | None) -> None:
-        """From now on this node is a collector's; or, with nobody to ask, is read through ssh."""
-        if node not in self.engine.cluster.site.ignore_nodes:
-            self.engine.cluster.node(node, self.clock()).source = "collector" if ask else "ssh"
-        if ask:
-            self.collectors[node] = ask
+        self._registry.attach(node, ask)
 
     def detach(self, node: str) -> None:
-        self.collectors.pop(node, None)
+        self._registry.detach(node)
 
     def has_collector(self, node: str) -> bool:
-        """Whether one is connected or ever was, so that nobody else may speak for the node."""
-        known = self.engine.cluster.nodes.get(node)
-        return node in self.collectors or (known is not None and known.source != "publisher")
+        return self._registry.has_collector(node)
 
-    def objection_to(self, node: str) -> str | None:
-        """Why a link may not give this name, which it does not hold, to a collector."""
-        cluster = self.engine.cluster
-        known = cluster.nodes.get(node)
-        attached, source = node in self.collectors, known.source if known else None
-        return bots_objection(node, attached=attached, source=source) or no_room_for(node, cluster)
+    def refusal_reason(self, node: str) -> str | None:
+        return self._registry.refusal_reason(node)
+
+    async def ask(self, node: str, request: Request) -> Answer:
+        return masked_answer(await self._registry.ask(node, request))
 
     async def run(self) -> None:
-        cluster = self.engine.cluster
-        snapshots = Snapshots(self.store, cluster, self.clock())
+        """Run until cancelled. Then apply the events still queued, and store everything."""
+        snapshots = Snapshots(self.store, self.engine.cluster, self.clock())
         try:
             while True:
-                # Rather than lose an alert, stop judging. Collectors keep their events meanwhile.
-                while len(self._unstored) >= _MOST_UNSTORED:
+                # While the store fails, stop taking events so that no alert is lost. Collectors
+                # keep their events in their backlogs meanwhile.
+                while len(self._unstored) >= _MAX_UNSTORED:
                     await asyncio.sleep(_RETRY_S)
-                    self.carry_out(())
+                    self.commit(())
                 events = []
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_TICK_S):
                         events.append(await self._queue.get())
-                self._turn([*events, *self._waiting(_BATCH)])
+                self._turn([*events, *self._take_queued(_BATCH)])
                 if self.clock() >= snapshots.due_at:
-                    self._save(snapshots.store_part)
-                # Even a full queue must not starve commands.
+                    self._snapshot(snapshots.store_part)
+                # Always yield to the event loop, so that a full queue does not starve commands.
                 await asyncio.sleep(_GATHER_S if events and self._queue.empty() else 0)
         finally:
-            self._turn(self._waiting(_QUEUE_LENGTH))
-            self._save(partial(self.store.snapshot, cluster))
+            self._answers_due_at = 0.0
+            self._turn(self._take_queued(_QUEUE_LENGTH))
+            self._snapshot(snapshots.store_all)
 
-    def _waiting(self, most: int) -> list[Event]:
-        return [self._queue.get_nowait() for _ in range(min(most, self._queue.qsize()))]
+    def commit(self, changes: Iterable[Change]) -> None:
+        """Store the changes in one transaction, and only then deliver and dispatch them.
 
-    def _turn(self, events: list[Event]) -> None:
-        now = self.clock()
-        if now - self.engine.now > _FROZEN_S:
-            self.engine.overlook(now - self.engine.now)
-        self.engine.now = now
-        if self._recorder and events:
-            self._recorder.write(events)
-        changes: list[Change] = []
-        for event in events:
-            try:
-                changes += self.engine.apply(event)
-            except Exception:
-                log.exception("Skipped a %s event from %s.", event.type, event.node)
-        self.carry_out([*changes, *self.engine.tick(now)])
-
-    def carry_out(self, changes: Iterable[Change]) -> None:
-        """Store the changes, and only then act on them."""
-        self._unstored += changes
+        If the store fails, the changes are kept, and the next call tries them again.
+        """
+        answered, self._answered = self._answered, []
+        self._unstored += self.engine.route(chain(answered, changes))
         if not self._unstored:
             return
+        changed = {change.name for change in self._unstored if isinstance(change, Node)}
+        for run in (change for change in self._unstored if isinstance(change, Run)):
+            if run.ended_at is not None:
+                changed.update(run.nodes)
+        note_statuses(self.engine.cluster, changed, self.engine.now)
         try:
             self.store.commit(self._unstored, self.engine.cluster, self.clock())
         except Exception as error:
@@ -132,26 +135,53 @@ class Bus:
             for observe in self.observers:
                 observe(change)
             if isinstance(change, Dispatch):
+                self._in_flight += 1
+                self._gathers_answers |= self._in_flight > _MANY_REQUESTS
                 task = asyncio.create_task(self._dispatch(change))
-                self._asking.add(task)
-                task.add_done_callback(self._asking.discard)
+                self._dispatch_tasks.add(task)
+                task.add_done_callback(self._dispatch_tasks.discard)
 
-    async def ask(self, node: str, request: Request) -> Answer:
-        if (collector := self.collectors.get(node)) is None:
-            return Answer(id=request.id, failure="no collector is connected")
-        try:
-            async with asyncio.timeout(REQUEST_LIFE_S):
-                return await collector(request)
-        except TimeoutError:
-            return Answer(id=request.id, failure="no answer")
+    def _take_queued(self, limit: int) -> list[Event]:
+        return [self._queue.get_nowait() for _ in range(min(limit, self._queue.qsize()))]
+
+    def _turn(self, events: list[Event]) -> None:
+        """One turn of the loop: apply the events, tick the engine, and commit the changes."""
+        now = self.clock()
+        if now - self.engine.now > _DOWNTIME_AFTER_S:
+            self.engine.discount_downtime(now - self.engine.now)
+        self.engine.now = now
+        if self._recorder and events:
+            self._recorder.write(events)
+        changes: list[Change] = []
+        for event in events:
+            try:
+                changes += self.engine.apply(event)
+            except Exception:
+                log.exception("Skipped a %s event from %s.", event.type, event.node)
+        changes += self.engine.tick(now)
+        note_statuses(self.engine.cluster, {event.node for event in events}, now)
+        for observe in self.turn_observers:
+            observe(events, changes)
+        if changes or not self._answered or now >= self._answers_due_at:
+            self.commit(changes)
 
     async def _dispatch(self, dispatch: Dispatch) -> None:
-        answer = await self.ask(dispatch.node, dispatch.request)
-        self.carry_out(self.engine.cancels.note_answer(answer, self.clock()))
+        try:
+            answer = await self.ask(dispatch.node, dispatch.request)
+        finally:
+            self._in_flight -= 1
+        now = self.clock()
+        if not self._answered:
+            self._answers_due_at = now + _TICK_S
+        self._answered += self.engine.cancels.note_answer(answer, now)
+        if not (self._gathers_answers and self._in_flight):
+            self._gathers_answers = False
+            self.commit(())
 
-    def _save(self, write: Callable[[float], None]) -> None:
-        if self._unstored:
-            return  # a run stored as ended, without its notice, would never be announced
+    def _snapshot(self, write: Callable[[float], None]) -> None:
+        if self._unstored or self._answered:
+            # A run could be stored as ended without its notice, which a restart would then lose.
+            return
         try:
             write(self.clock())
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The `[collector]` section."""
+"""The `[collector]` and `[ssh]` sections. `config.example.toml` explains each setting."""
 
 import os
 import re
@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from collectors.logs.patterns import check_pattern
-from collectors.settings import (
+from collectors.common.settings import (
+    Choice,
     Items,
+    Names,
     OptionalText,
     PositiveDuration,
     Secret,
@@ -20,9 +21,11 @@ from collectors.settings import (
     Texts,
     UserPath,
 )
+from collectors.logs.patterns import check_pattern
 
 
 def default_state_dir() -> Path:
+    """Return gpuward's folder under XDG_STATE_HOME. A leading `~` is left for `UserPath`."""
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "gpuward")
 
 
@@ -30,11 +33,12 @@ def short_host_name() -> str:
     return socket.gethostname().partition(".")[0]
 
 
-def _usable(pattern: str) -> str:
+def _checked_pattern(pattern: str) -> str:
     check_pattern(pattern)
     return pattern
 
 
+# A host as ssh takes it, or a range such as gpu[01-16]. It cannot start with "-", like an option.
 Host = Annotated[str, Field(pattern=r"^[\w\[][\w.@:,\[\]-]*$")]
 
 
@@ -45,13 +49,16 @@ _NATS_SERVER = re.compile(
 
 
 def nats_servers(addresses: str) -> str:
-    """Tidied, and each with its scheme."""
-    parts = filter(None, (each.strip().rstrip("/") for each in addresses.split(",")))
-    servers = [each if "://" in each else f"nats://{each}" for each in parts]
+    """Normalise a comma-separated list of NATS servers, or raise ValueError.
+
+    The first address must have a scheme. A later address without one gets `nats://`.
+    """
+    parts = filter(None, (part.strip().rstrip("/") for part in addresses.split(",")))
+    servers = [part if "://" in part else f"nats://{part}" for part in parts]
     if not addresses.startswith(_NATS_SCHEMES) or not all(map(_is_nats_server, servers)):
         raise ValueError(
             'must list NATS servers, such as "nats://a:4222,nats://b:4222", '
-            "with any signs in a password percent-encoded"
+            "with any special characters in a password percent-encoded"
         )
     return ",".join(servers)
 
@@ -63,36 +70,66 @@ def _is_nats_server(address: str) -> bool:
         return False
 
 
-def _link_address(url: str | None) -> str | None:
+def _checked_bot_url(url: str | None) -> str | None:
     if url is not None and url.startswith(_NATS_SCHEMES):
         return nats_servers(url)
     if url is not None and not re.fullmatch(r"(http|ws)s?://[^\s/@]+(/\S*)?", url):
         raise ValueError(
-            'must be the bot\'s address, such as "http://bot:8765", or NATS\'s, "nats://a:4222"'
+            'must be the bot\'s address, such as "http://bot:8765", '
+            'or a NATS address, such as "nats://a:4222"'
         )
     return url
 
 
-def _as_arguments(options: object) -> object:
-    """In one string, a comma after an option's value is part of it: `-J,a,b` names two hops."""
+def _as_ssh_arguments(options: object) -> object:
+    """Split ssh options that were given as one comma-separated string.
+
+    A comma inside an option's value is kept: `-J,a,b` becomes `-J` and `a,b`, which names two jump
+    hosts. A JSON list is left for `Items` to parse.
+    """
     if not isinstance(options, str) or options.lstrip().startswith("["):
         return options
-    pieces = re.split(r",\s*(?=-)", options.strip(", "))
-    return [word for piece in pieces for word in re.split(r"(?<=^-\w)\s*,", piece) if word]
+    arguments: list[str] = []
+    for option in re.split(r",\s*(?=-)", options.strip(", ")):
+        flag_and_value = re.split(r"(?<=^-\w)\s*,", option)
+        arguments += [word for word in flag_and_value if word]
+    return arguments
 
 
 class SshSettings(Section):
-    hosts: Items[Host] = ()
-    options: Annotated[Items[str], BeforeValidator(_as_arguments)] = ()
+    """The `[ssh]` section: hosts that are read through ssh, with no collector on them."""
+
+    hosts: Names[Host] = ()
+    options: Annotated[Items[str], BeforeValidator(_as_ssh_arguments)] = ()
     timeout: PositiveDuration = 20
     parallel: Annotated[int, Field(ge=1, le=1024)] = 32
 
 
+class KubernetesSettings(Section):
+    """The `[collector.kubernetes]` section: whose a workload is, and which resources are GPUs."""
+
+    owner_keys: Names[str] = (
+        "gpuward/owner",
+        "gpuward.io/owner",
+        "owner",
+        "user",
+        "hub.jupyter.org/username",
+        "skypilot-user",
+    )
+    namespace_owners: Table[str] = Field(default_factory=dict)
+    gpu_resources: Names[str] = ("nvidia.com/gpu", "nvidia.com/gpu.shared", "nvidia.com/mig-*")
+
+
 class CollectorSettings(Section):
+    """The `[collector]` section: what a collector reads, and how it reaches the bot."""
+
     enabled: bool = True
-    node: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")] = Field(default_factory=short_host_name)
+    # Written as `{1,100}`, the limit would make the compiled pattern take megabytes of memory.
+    node: Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=100)] = Field(
+        default_factory=short_host_name
+    )
     interval: PositiveDuration = 10
-    scheduler: Literal["auto", "slurm", "gridengine", "none"] = "auto"
+    scheduler: Choice[Literal["auto", "slurm", "gridengine", "kubernetes", "none"]] = "auto"
     poll_scheduler: bool | None = None
     scheduler_interval: PositiveDuration | None = None
     scheduler_host: Host | None = None
@@ -100,7 +137,7 @@ class CollectorSettings(Section):
     scheduler_env: Table[str] = Field(default_factory=dict)
     gpu_resource: str = "gpu"
     follow_jobs: bool = True
-    bot_url: Annotated[OptionalText, AfterValidator(_link_address), Field(repr=False)] = None
+    bot_url: Annotated[OptionalText, AfterValidator(_checked_bot_url), Field(repr=False)] = None
     token: Secret = None
     nats_user: OptionalText = None
     nats_password: Secret = None
@@ -111,9 +148,11 @@ class CollectorSettings(Section):
     state_dir: UserPath | None = None
     driver_timeout: PositiveDuration = 20
     watch_xids: bool = True
-    log_patterns: Texts[Annotated[str, AfterValidator(_usable)]] = ()
+    log_patterns: Texts[Annotated[str, AfterValidator(_checked_pattern)]] = ()
     allow_cancel: bool = True
+    kubernetes: KubernetesSettings = Field(default_factory=KubernetesSettings)
 
     @property
     def uses_nats(self) -> bool:
+        """Whether `bot_url` names NATS servers rather than the bot itself."""
         return (self.bot_url or "").startswith(_NATS_SCHEMES)

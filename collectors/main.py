@@ -1,4 +1,4 @@
-"""`gpuward-collector`: a collector that reports to a bot on another machine."""
+"""The `gpuward-collector` program: a collector that reports to a bot on another machine."""
 
 import argparse
 import asyncio
@@ -11,26 +11,29 @@ from pydantic import ConfigDict, Field
 from pydantic_settings import SettingsConfigDict
 
 from collectors.agent import Agent
-from collectors.clock import Clock, steady_clock
+from collectors.common.clock import Clock, steady_clock
+from collectors.common.liveness import keep_creating
+from collectors.common.service import first_error, run_until_signalled
+from collectors.common.settings import ConfigError, Section, Settings, UserPath, load
 from collectors.config import CollectorSettings, default_state_dir
 from collectors.gpus.source import NvmlSource
-from collectors.link.base import Link, TurnedAwayError
+from collectors.link.base import Link, LinkRejectedError
 from collectors.link.choose import choose_link
-from collectors.service import first_error, run_until_signalled
-from collectors.settings import ConfigError, Section, Settings, UserPath, load
 
-_FAILED, _BAD_USAGE = 1, 2
-_FLUSH_S = 2.0
+_FAILED, _BAD_USAGE = 1, 2  # exit statuses
+_FLUSH_TIMEOUT_S = 2.0  # how long shutdown waits for queued events to be sent
 
 
 class _Server(Section):
+    """The `[server]` section, of which a collector reads only the default for its `state_dir`."""
+
     model_config = ConfigDict(extra="ignore")
 
     state_dir: UserPath = Field(default_factory=default_state_dir)
 
 
 class _Config(Settings):
-    """The file may be the bot's too, so what only the bot reads is passed over."""
+    """The collector's settings. Other sections are ignored, since the bot may share the file."""
 
     model_config = SettingsConfigDict(extra="ignore")
 
@@ -39,37 +42,55 @@ class _Config(Settings):
 
 
 def main() -> None:
+    """Run a collector until it is signalled. Exit 2 for bad settings, or 1 if it is rejected."""
     parser = argparse.ArgumentParser(
         prog="gpuward-collector",
         description="Report this node's GPUs and runs to a gpuward bot on another machine. "
-        "It needs the settings collector.bot_url and, unless that is NATS, collector.token.",
+        "Set collector.bot_url to the address of the bot or of NATS. "
+        "A direct link to the bot also needs collector.token.",
     )
     parser.add_argument(
         "--config",
         type=Path,
         metavar="FILE",
-        help="default: $GPUWARD_CONFIG, ~/.config/gpuward/config.toml or /etc/gpuward/config.toml",
+        help="the settings file; default: $GPUWARD_CONFIG, "
+        "~/.config/gpuward/config.toml or /etc/gpuward/config.toml",
+    )
+    parser.add_argument(
+        "--alive-file",
+        type=Path,
+        metavar="FILE",
+        help="create or touch this file every 5 seconds, for a liveness probe",
     )
     arguments = parser.parse_args()
     try:
-        config, now = load(_Config, arguments.config, {}), steady_clock()
-        run_until_signalled(partial(_collect, config, choose_link(config.collector, now), now))
-    except (ConfigError, TurnedAwayError) as error:
+        config = load(_Config, arguments.config, aliases={})
+        now = steady_clock()
+        link = choose_link(config.collector, now)
+        run_until_signalled(partial(_collect, config, link, now, arguments.alive_file))
+    except (ConfigError, LinkRejectedError) as error:
         for line in str(error).splitlines():
-            print(f"{parser.prog}: {''.join(filter(str.isprintable, line))}", file=sys.stderr)
+            printable = "".join(filter(str.isprintable, line))
+            print(f"{parser.prog}: {printable}", file=sys.stderr)
         raise SystemExit(_BAD_USAGE if isinstance(error, ConfigError) else _FAILED) from None
 
 
-async def _collect(config: _Config, link: Link, now: Clock, stop: asyncio.Event) -> None:
+async def _collect(
+    config: _Config, link: Link, now: Clock, alive_file: Path | None, stop: asyncio.Event
+) -> None:
+    """Run the polling loop and the link until `stop` is set, then send what is still queued."""
     settings = config.collector
     gpus = NvmlSource(watch_xids=settings.watch_xids, timeout_s=settings.driver_timeout)
     agent = Agent(settings, settings.state_dir or config.server.state_dir, gpus, link.publish, now)
     with first_error():
         async with asyncio.TaskGroup() as group:
-            linked = group.create_task(link.run(agent.answer))
-            polling = group.create_task(agent.run())
+            link_task = group.create_task(link.run(agent.answer))
+            agent_task = group.create_task(agent.run())
+            alive_task = group.create_task(keep_creating(alive_file)) if alive_file else None
             await stop.wait()
-            polling.cancel()
+            if alive_task:
+                alive_task.cancel()
+            agent_task.cancel()
             with suppress(TimeoutError):
-                await asyncio.wait_for(link.flush(), _FLUSH_S)
-            linked.cancel()
+                await asyncio.wait_for(link.flush(), _FLUSH_TIMEOUT_S)
+            link_task.cancel()

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -7,12 +8,45 @@ from tests.standins.nvml import NvmlStandIn
 from tests.standins.slack.server import SlackStandIn
 from tests.support.processes import Children
 
+# Fixtures that tests in several folders use.
+pytest_plugins = [
+    f"tests.support.{name}"
+    for name in (
+        "charts",
+        "clusters",
+        "kubernetes",
+        "links",
+        "machine",
+        "operations",
+        "sshd",
+        "stored",
+        "team",
+    )
+]
+
 _OUTSIDE = ("GPUWARD_", "SLACK_", "SLURM_", "SGE_", "XDG_STATE_HOME", "PYTHONUNBUFFERED")
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
     parser.addoption("--light", action="store_true", help="skip the tests marked heavy")
+
+
+def pytest_configure(config):
+    # Old names are kept for users' programs. gpuward's own code must use the current ones.
+    config.addinivalue_line("filterwarnings", "error:gpuward renamed:DeprecationWarning")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and tests live until the end, so the garbage collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -25,6 +59,10 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome, report.longrepr = "failed", f"would be skipped: {report.longrepr[2]}"
+    # xdist crashes on captured text that is not UTF-8, which tests of odd paths produce.
+    report.sections = [
+        (name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections
+    ]
     return report
 
 
@@ -51,6 +89,9 @@ def nvml(tmp_path_factory):
 async def slack():
     async with SlackStandIn() as stand_in:
         yield stand_in
+    # pytest shows this only if the test has failed.
+    for message in stand_in.messages[-30:]:
+        print(f"Slack {message.ts} in thread {message.thread_ts}: {message.text[:300]!r}")
     assert stand_in.violations == []
 
 

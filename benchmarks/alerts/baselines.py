@@ -9,7 +9,7 @@ Baseline = Callable[[list[Event]], Iterator[float]]
 
 
 def _silence(trace: list[Event], limit: float, alive: Callable[[Event], bool]) -> Iterator[float]:
-    """Alert once per silence longer than `limit`, from the first sign of life on."""
+    """Alert once per silence longer than `limit`, from the first event that is `alive` on."""
     last = None
     for event in trace:
         if event["type"] == "run_ended" and "guest" not in event["run"]:

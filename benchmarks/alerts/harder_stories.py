@@ -1,17 +1,17 @@
-"""More kinds of run: less to see, and rhythms that are irregular."""
+"""Harder kinds of simulated run, which report less or pause at irregular intervals."""
 
 from dataclasses import replace
 from random import Random
 
 from simulate import LENGTH, MINUTE, Phase, Story, Visitor
-from stories import Teller, cut, hang, silent_evaluation, slow_down, small_model, training
+from stories import StoryFactory, cut, hang, silent_evaluation, slow_down, small_model, training
 
-HARDER: dict[str, Teller] = {}
+HARDER: dict[str, StoryFactory] = {}
 
 
-def story(teller: Teller) -> Teller:
-    HARDER[teller.__name__] = teller
-    return teller
+def story(factory: StoryFactory) -> StoryFactory:
+    HARDER[factory.__name__] = factory
+    return factory
 
 
 def repeating(rng: Random, *cycle: Phase, spread: float = 0.3) -> Story:

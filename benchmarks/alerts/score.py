@@ -1,6 +1,7 @@
 """Score alert quality on simulated runs, beside fixed-timeout baselines.
 
-    python score.py [--seeds N] [--runs N] [--harder] [--keep FILE] [-- gpuward replay --json]
+    python score.py [--seeds N] [--runs N] [--harder | --real-shapes] [--old-collector]
+                    [--keep FILE] [-- gpuward replay --json]
 
 The command gets the path of one trace (every run on a node of its own) as its last argument.
 """
@@ -20,17 +21,26 @@ from pathlib import Path
 
 from baselines import BASELINES
 from harder_stories import HARDER
+from real_shapes import REAL_SHAPES
 from simulate import LENGTH, MINUTE, START, Event, Story, events
-from stories import STORIES, Teller
+from stories import STORIES, StoryFactory
 
 Alerts = list[tuple[float, str, str]]  # (time, rule, state)
 
-MOST_FALSE_PER_100_RUNS = 0.5
-MOST_MEDIAN_MINUTES = {"stall": 4.0, "slow": 10.0, "clash": 1.5, "node_down": 3.0}
+MAX_FALSE_PER_100_RUNS = 0.5
+MAX_MEDIAN_MINUTES = {
+    "stall": 4.0,
+    "slow": 10.0,
+    "clash": 1.5,
+    "node_down": 3.0,
+    "needs_input": 16.0,
+}
 
 
 @dataclass
 class Tally:
+    """The faults caught, faults missed and false alerts in a set of runs."""
+
     runs: int = 0
     false: list[str] = field(default_factory=list)
     minutes: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -62,11 +72,11 @@ class Tally:
 
     def meets_target(self) -> bool:
         quick = all(
-            statistics.median(found) <= MOST_MEDIAN_MINUTES[rule]
+            statistics.median(found) <= MAX_MEDIAN_MINUTES[rule]
             for rule, found in self.minutes.items()
             if found
         )
-        quiet = 100 * len(self.false) / self.runs <= MOST_FALSE_PER_100_RUNS
+        quiet = 100 * len(self.false) / self.runs <= MAX_FALSE_PER_100_RUNS
         return quick and quiet and not self.missed
 
 
@@ -83,13 +93,14 @@ def replay(command: list[str], traces: Iterable[list[Event]], path: Path) -> dic
 
 
 def play(
-    stories: dict[str, Teller], seed: int, args: argparse.Namespace
+    stories: dict[str, StoryFactory], seed: int, args: argparse.Namespace
 ) -> Iterator[tuple[str, Story, list[Event], Alerts]]:
     cases: list[tuple[str, str, Story, list[Event]]] = []
-    for kind, tell in stories.items():
+    for kind, make_story in stories.items():
         for number in range(args.runs):
             rng = random.Random(f"{seed}/{kind}/{number}")
-            story, node = tell(rng), f"n{len(cases):03}"
+            story, node = make_story(rng), f"n{len(cases):03}"
+            story = replace(story, old_collector=args.old_collector)
             cases.append((kind, node, story, list(events(story, node, rng))))
     with tempfile.TemporaryDirectory() as folder:
         path = args.keep or Path(folder, "trace.jsonl")
@@ -101,11 +112,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Score alert quality on simulated runs.")
     parser.add_argument("--seeds", type=int, default=1, help="pool seeds 1 to N")
     parser.add_argument("--runs", type=int, default=5, help="runs of each kind for each seed")
-    parser.add_argument("--harder", action="store_true", help="use the second set of stories")
+    sets = parser.add_mutually_exclusive_group()
+    sets.add_argument("--harder", action="store_true", help="use the second set of stories")
+    sets.add_argument("--real-shapes", action="store_true", help="use those seen in real runs")
+    parser.add_argument("--old-collector", action="store_true", help="send no memory utilisation")
     parser.add_argument("--keep", type=Path, help="write the last trace here and keep it")
     parser.add_argument("command", nargs="*", default=["gpuward", "replay", "--json"])
     args = parser.parse_args()
-    stories = HARDER if args.harder else STORIES
+    stories = HARDER if args.harder else REAL_SHAPES if args.real_shapes else STORIES
     cases = (case for seed in range(1, args.seeds + 1) for case in play(stories, seed, args))
 
     total = Tally()
@@ -126,7 +140,7 @@ def main() -> int:
     print(f"\n{total.runs} runs of {LENGTH / 3600:.0f} h; times are medians")
     for name, tally in baselines.items():
         print(f"{name:30} {tally.caught('stall'):28} {len(tally.false)} false")
-    caught = ", ".join(map(total.caught, MOST_MEDIAN_MINUTES))
+    caught = ", ".join(map(total.caught, MAX_MEDIAN_MINUTES))
     print(f"{'gpuward':30} {caught}; {len(total.false)} false")
     return 0 if total.meets_target() else 1
 

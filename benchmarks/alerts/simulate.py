@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 Event = dict[str, Any]
 # "barrier": the first rank is off the GPU and the others spin in a collective, waiting for it.
-Load = Literal["work", "idle", "spin", "barrier"]
+# "one_works": the first rank works alone, and the others spin.
+Load = Literal["work", "idle", "spin", "barrier", "one_works"]
 
 START = 1_800_000_000.0
 INTERVAL = 10.0
@@ -17,6 +18,8 @@ LENGTH = 240 * MINUTE
 
 @dataclass(frozen=True)
 class Phase:
+    """A stretch of a simulated run during which its behaviour does not change."""
+
     seconds: float
     load: Load
     pace: float = 0.0  # training speed as a share of normal; 0 means no steps
@@ -24,6 +27,11 @@ class Phase:
     saving: bool = False  # writes a checkpoint, complete when the phase ends
     stuck: bool = False  # the checkpoint stops growing
     ends_epoch: bool = False
+    bar: bool = False  # moves a progress bar that does not count steps
+    writes: bool = False  # writes large files that are not recognised as checkpoints
+    cpu_cores: float | None = None  # of each rank
+    helper_cores: float | None = None  # of its other processes together
+    waiting_in: str | None = None  # a debugger or a prompt
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ class Visitor:
 
 @dataclass
 class Story:
+    """The script of one simulated run, and the alert that it must raise, if any."""
+
     phases: list[Phase]
     gpus: int
     step_seconds: float
@@ -48,6 +58,8 @@ class Story:
     steps_restart_each_epoch: bool = False
     checkpoints_seen: bool = True
     reports_power: bool = True
+    mem_util: float = 45.0  # per cent, while working at full utilisation
+    old_collector: bool = False  # sends no memory utilisation, and of its processes only ranks' CPU
     interactive: bool = False
     command: str = "python train.py"
     ends_at: float = LENGTH  # the run finishes and leaves its GPUs
@@ -77,6 +89,7 @@ def _happenings(
     phase_end = epoch_start = logged_at = steps = 0.0
     logged_step = step_offset = epoch = 0
     checkpoint: Event = {}
+    had_activity = False
     present: set[Visitor] = set()
     now = rng.uniform(0, INTERVAL)
     while now < story.ends_at:
@@ -108,6 +121,11 @@ def _happenings(
             yield now, "progress", {"step": logged_step - step_offset, "loss": loss}
         if phase.chatter and rng.random() < 0.4:
             yield now, "output", {}
+        if phase.bar:
+            yield now, "output", {"working": True}
+        if (activity := _activity(story, phase)) or had_activity:
+            yield now, "activity", activity
+        had_activity = bool(activity)
 
         gpus = [_gpu(story, phase, node, run, index, rng) for index in range(story.gpus)]
         for number, visitor in enumerate(story.visitors):
@@ -139,10 +157,27 @@ def _run(user: str, command: str, elapsed: float) -> Event:
     return {"user": user, "name": "train", "command": command, "started": started}
 
 
+def _activity(story: Story, phase: Phase) -> Event:
+    activity: Event = {}
+    if phase.cpu_cores is not None:
+        ranks = range(story.gpus)
+        activity["ranks"] = [{"pid": 100 + i, "cpu_cores": phase.cpu_cores} for i in ranks]
+    if story.old_collector:
+        return activity
+    signs = {
+        "written_bytes": 10**8 if phase.writes else None,
+        "helper_cores": phase.helper_cores,
+        "waiting_in": phase.waiting_in,
+    }
+    return activity | {name: value for name, value in signs.items() if value}
+
+
 def _gpu(story: Story, phase: Phase, node: str, run: str, index: int, rng: random.Random) -> Event:
     load = phase.load
     if load == "barrier":
         load = "spin" if index else "idle"
+    elif load == "one_works":
+        load = "spin" if index else "work"
     if load == "work":
         effort = 0.6 + 0.4 * phase.pace if phase.pace else 0.8
         util = min(100, max(5, round(story.util * effort + rng.gauss(0, 5))))
@@ -152,11 +187,14 @@ def _gpu(story: Story, phase: Phase, node: str, run: str, index: int, rng: rando
         util, share = 100, rng.gauss(story.spin_share, 0.002)
     else:
         util, share = 0, rng.gauss(story.idle_share, 0.002)
+    # It follows utilisation and draws no random number, so the other readings do not depend on it.
+    mem_util = round(story.mem_util * util / 100) if load == "work" else 0
     return {
         "index": index,
         "uuid": f"GPU-{node}-{index}",
         "name": "NVIDIA H100 80GB HBM3",
         "util": util,
+        "mem_util": None if story.old_collector else mem_util,
         "mem_used_mib": 61000,
         "mem_total_mib": 81559,
         "power_w": round(min(share, 1) * 700, 1) if story.reports_power else None,

@@ -6,13 +6,13 @@ from random import Random
 
 from simulate import LENGTH, MINUTE, Load, Phase, Story, Visitor
 
-Teller = Callable[[Random], Story]
-STORIES: dict[str, Teller] = {}
+StoryFactory = Callable[[Random], Story]
+STORIES: dict[str, StoryFactory] = {}
 
 
-def story(teller: Teller) -> Teller:
-    STORIES[teller.__name__] = teller
-    return teller
+def story(factory: StoryFactory) -> StoryFactory:
+    STORIES[factory.__name__] = factory
+    return factory
 
 
 def training(rng: Random, *pauses: Phase, startup: Phase | None = None) -> Story:
@@ -98,7 +98,8 @@ def huge_checkpoint(rng: Random) -> Story:
 
 @story
 def long_startup(rng: Random) -> Story:
-    return training(rng, startup=Phase(rng.uniform(6, 16) * MINUTE, "barrier"))
+    """The first rank writes a cache of the data while the others wait."""
+    return training(rng, startup=Phase(rng.uniform(6, 16) * MINUTE, "barrier", writes=True))
 
 
 @story
@@ -114,7 +115,7 @@ def no_log(rng: Random) -> Story:
 @story
 def small_model(rng: Random) -> Story:
     run = training(rng, Phase(rng.uniform(4, 8) * MINUTE, "work"))
-    return replace(run, power_share=rng.uniform(0.2, 0.3), util=rng.uniform(20, 45))
+    return replace(run, power_share=rng.uniform(0.2, 0.3), util=rng.uniform(20, 45), mem_util=10)
 
 
 @story

@@ -1,24 +1,34 @@
-"""How a cancel reads. It never claims a save that was not verified."""
+"""The wording of a cancel's message at each stage. It never claims a save that was not verified."""
 
+from bot.cancel.planning import LABELS
 from bot.cancel.record import Cancel, Policy
-from bot.cancel.ways import LABELS
-from bot.cards import Button, Card, Notice, Tone
 from bot.clock import time_of_day
+from bot.text import phrases
+from bot.text.cards import Button, Card, Notice, Tone
+from collectors.common.units import format_duration, plural
 from collectors.requests import SavedCheckpoint
-from collectors.units import format_duration, plural
 
 STOP_NOW = "stop_now"
 CALL_OFF = "call_off"
+OVERWRITE_WARNING = (
+    "It overwrites its only checkpoint, which a kill during a save would destroy. "
+    f"“{LABELS['now']}” first waits for any save that is under way."
+)
 
-Wording = tuple[str, Tone, list[str]]
+_MAX_DOUBTS_SHOWN = 3
+_MAX_PATHS_SHOWN = 5
+
+Wording = tuple[str, Tone, list[str]]  # a card's title, tone and lines
 
 
 def notices(cancel: Cancel) -> list[Notice]:
-    """One message that is edited, and a reply when the owner must look: edits notify nobody."""
+    """The cancel's message, plus a reply if the owner must look, since an edit notifies nobody."""
     key, card = f"cancel-{cancel.id}", report(cancel)
     by_another = cancel.overruled_by not in (None, cancel.owner) or cancel.policy
     if cancel.stage == "asking":
         name, text = f"asks-{cancel.times_asked}", "This needs your decision."
+    elif cancel.stage == "waiting" and cancel.overdue:
+        name, text = f"overdue-{cancel.mode}", "This cancel is still waiting; see above for why."
     elif cancel.stage == "done" and card.tone == "trouble" and cancel.result != "refused":
         name, text = "done", "That did not go as asked; see above."
     elif cancel.result == "stopped" and by_another:
@@ -30,13 +40,22 @@ def notices(cancel: Cancel) -> list[Notice]:
 
 
 def report(cancel: Cancel) -> Card:
-    title, tone, lines = _outcome(cancel) if cancel.stage == "done" else _progress(cancel)
+    """The cancel's current state, with the buttons that still apply."""
+    wording = _outcome(cancel) if cancel.stage == "done" else _progress(cancel)
     buttons: tuple[Button, ...] = ()
     if cancel.can_be_overruled:
         spare = "Keep it running" if cancel.stage == "warning" else "Call it off"
         buttons = (Button(spare, CALL_OFF, cancel.id, "primary"),)
+        if cancel.overdue and cancel.mode == "next_checkpoint" and cancel.can_save and cancel.run:
+            buttons += (Button(LABELS["save"], "save", cancel.run),)
         if not (cancel.policy and cancel.policy.dry_run):
             buttons += (Button(LABELS["now"], STOP_NOW, cancel.id, "danger"),)
+    return message_card(cancel, wording, buttons)
+
+
+def message_card(cancel: Cancel, wording: Wording, buttons: tuple[Button, ...]) -> Card:
+    """The card of a cancel or a restart, which adds whose run it is and who asked."""
+    title, tone, lines = wording
     facts = {"Owner": cancel.owner, "Asked by": cancel.by, "Overruled by": cancel.overruled_by}
     return Card(
         title,
@@ -61,15 +80,61 @@ def _progress(cancel: Cancel) -> Wording:
             f"It was sent SIGTERM, but {cancel.reason}. Nothing has been killed.",
             "The cancel still completes if it exits by itself.",
         ]
-        return f"{cancel.title} {state}. Cancel it anyway?", "trouble", lines + _kept(cancel)
+        lines += [*checkpoint_lines(cancel), *_overwrite_warning(cancel)]
+        return f"{cancel.title} {state}. Cancel it anyway?", "trouble", lines
+    if cancel.stage == "waiting" and cancel.mode != "next_checkpoint" and not cancel.freezing:
+        lines = [
+            f"It may be overwriting {cancel.overwriting or 'its only checkpoint'} now. It will be "
+            "stopped as soon as that write has ended.",
+            f"“{LABELS['now']}” stops it at once, and may destroy that checkpoint.",
+        ]
+        return f"Waiting to stop {cancel.title}", "trouble" if cancel.overdue else "info", lines
     if cancel.mode == "now":
         return f"Stopping {cancel.title} without a save", "info", []
+    if cancel.mode == "next_checkpoint" and cancel.overdue:
+        return f"Still waiting for a checkpoint of {cancel.title}", "trouble", _overdue(cancel)
     if cancel.mode == "next_checkpoint":
         due = cancel.next_save_at
         when = f"That is expected at about {time_of_day(due)}." if due else "When is not known yet."
-        return f"Stopping {cancel.title} after its next checkpoint", "info", [when]
+        return (
+            f"Stopping {cancel.title} after its next checkpoint",
+            "info",
+            [when, *_overwrite_warning(cancel)],
+        )
     waiting = "Waiting for it to exit." if cancel.saved else "Waiting for its checkpoint."
     return f"Asking {cancel.title} to save, then stop", "info", [waiting]
+
+
+def _overdue(cancel: Cancel) -> list[str]:
+    """Why a wait for the next checkpoint has not ended, and what else the owner can do."""
+    lines = []
+    if cancel.save_gap_s:
+        lines.append(f"It usually saves every {format_duration(cancel.save_gap_s)}.")
+    if cancel.saved:
+        lines.append(
+            f"It has saved {cancel.saved.path}, but its next save has each time begun before it "
+            "could be stopped. A kill would leave that save incomplete."
+        )
+    silent = [f"{each.node}: {each.failure}." for each in cancel.targets if each.failure]
+    lines += silent[:_MAX_DOUBTS_SHOWN] or _doubts(cancel)
+    if (more := len(silent) - _MAX_DOUBTS_SHOWN) > 0:
+        lines.append(f"Requests fail on {plural(more, 'more node')} too.")
+    if not silent and not cancel.doubts and not cancel.saved:
+        lines.append(
+            "Nothing that looks like a checkpoint has appeared. If it saves outside its working "
+            "folder, start it with GPUWARD_OUTPUT_DIR set."
+        )
+    lines.append("Nothing has been stopped. It keeps waiting unless you choose another way.")
+    return lines + _overwrite_warning(cancel)
+
+
+def _doubts(cancel: Cancel) -> list[str]:
+    doubts = cancel.doubts[-_MAX_DOUBTS_SHOWN:]
+    return [f"{doubt.path} appeared, but does not count: {doubt.reason}." for doubt in doubts]
+
+
+def _overwrite_warning(cancel: Cancel) -> list[str]:
+    return [OVERWRITE_WARNING] if cancel.overwrites else []
 
 
 def _warning(cancel: Cancel, policy: Policy) -> Wording:
@@ -78,7 +143,7 @@ def _warning(cancel: Cancel, policy: Policy) -> Wording:
     title = f"{cancel.title} {will} cancelled {when}"
     lines = [
         policy.reason,
-        f"The way: {LABELS[cancel.mode]}. If the alert ends first, it is spared.",
+        f"Method: {LABELS[cancel.mode]}. If the alert resolves first, the run is not cancelled.",
     ]
     return f"Dry run: {title}" if policy.dry_run else title, "trouble", lines
 
@@ -95,7 +160,7 @@ def _outcome(cancel: Cancel) -> Wording:
         return f"The cancel of {cancel.title} was called off{because}", "info", [signal]
     if cancel.result == "refused":
         return f"Could not cancel {cancel.title}: {cancel.reason}", "trouble", [signal]
-    lines = [*why, *(_kept(cancel) if cancel.targets else []), *_job(cancel)]
+    lines = [*why, *(checkpoint_lines(cancel) if cancel.targets else []), *_job(cancel)]
     if cancel.result == "survived":
         return f"{cancel.title} may still be running: {cancel.reason}", "trouble", lines
     lines += [*_freed(cancel), *_script(cancel)]
@@ -103,16 +168,19 @@ def _outcome(cancel: Cancel) -> Wording:
     if cancel.saved:
         return f"Saved and cancelled {cancel.title}", tone, lines
     if cancel.mode == "now":
-        return f"Cancelled {cancel.title}{' without a save' * bool(cancel.run)}", tone, lines
+        unsaved = " without a save" if cancel.run else ""
+        return f"Cancelled {cancel.title}{unsaved}", tone, lines
     return f"{cancel.title} has stopped, but no new checkpoint could be verified", tone, lines
 
 
-def _kept(cancel: Cancel) -> list[str]:
-    """What is on disk, and what to do with it."""
+def checkpoint_lines(cancel: Cancel) -> list[str]:
+    """Lines on which checkpoint is on disk, how to resume from it, and which are incomplete."""
     kept = cancel.saved or cancel.last_good
     if kept is None:
-        lost = f"; {plural(cancel.step, 'step')} lost" if cancel.step else ""
-        lines = [f"No complete checkpoint was found{lost * (cancel.stage == 'done')}."]
+        lost = ""
+        if cancel.step and cancel.stage == "done":
+            lost = f"; at least {plural(cancel.step, 'step')} lost"
+        lines = [f"No complete checkpoint was found{lost}."]
         if any(status.folder_in_doubt for status in cancel.statuses):
             lines.append("It may have one that gpuward could not tell to be its own.")
     else:
@@ -120,10 +188,16 @@ def _kept(cancel: Cancel) -> list[str]:
         lines = [f"{label}: {kept.path}{_steps(cancel, kept)}"]
         if cancel.stage == "done":
             lines.append(f"To resume: {kept.resume or 'have its script load that checkpoint.'}")
-    return lines + [
+    if not cancel.saved:
+        lines += _doubts(cancel)
+    unfinished = cancel.unfinished
+    lines += [
         f"{path} is incomplete. Move it away before resuming, or the trainer may load it and crash."
-        for path in cancel.unfinished
+        for path in unfinished[:_MAX_PATHS_SHOWN]
     ]
+    if (more := len(unfinished) - _MAX_PATHS_SHOWN) > 0:
+        lines.append(f"The same goes for {plural(more, 'more checkpoint')}.")
+    return lines
 
 
 def _steps(cancel: Cancel, kept: SavedCheckpoint) -> str:
@@ -131,14 +205,20 @@ def _steps(cancel: Cancel, kept: SavedCheckpoint) -> str:
         return ""
     if cancel.step is None or cancel.stage != "done":
         return f" (step {kept.step})"
-    return f" (step {kept.step}; {plural(max(0, cancel.step - kept.step), 'step')} lost)"
+    lost = cancel.step - kept.step
+    if cancel.saved and cancel.writer == "nobody":  # it saved and exited, so its log is complete
+        return f" (step {kept.step}; {plural(max(0, lost), 'step')} lost)"
+    # A log may be buffered, or may report only some steps, so it gives only a lower bound.
+    if lost > 0:
+        return f" (step {kept.step}; at least {plural(lost, 'step')} lost)"
+    return f" (step {kept.step}; its log shows no later step, but may be behind)"
 
 
 def _job(cancel: Cancel) -> list[str]:
     if cancel.job is None:
         return []
     if cancel.job.over:
-        return [f"Job {cancel.job.id} has left the queue."]
+        return [cancel.job.note or f"Job {cancel.job.id} has left the queue."]
     return [f"Job {cancel.job.id} was not ended: {cancel.job.problem}. It may still hold its GPUs."]
 
 
@@ -150,16 +230,19 @@ def _script(cancel: Cancel) -> list[str]:
     ]
     if cancel.job or not scripts:
         return []
-    return [
-        f"The script that started it ({', '.join(scripts)}) carries on, and may start it again."
-    ]
+    named = phrases.listed(scripts)
+    return [f"The script that started it ({named}) carries on, and may start it again."]
 
 
 def _freed(cancel: Cancel) -> list[str]:
     held = {each.status.gpus_held for each in cancel.targets if each.has_processes and each.status}
     if True in held:
-        return [
-            "Its processes are gone, but the driver still lists them. Try: fuser -v /dev/nvidia*"
-        ]
-    free = "." if None in held else " and its GPU memory is free."
-    return [f"Its processes are gone{free}"] * bool(held)
+        nodes = dict.fromkeys(t.node for t in cancel.targets if t.status and t.status.gpus_held)
+        where = f" on {phrases.listed(nodes)}" if len(cancel.targets) > 1 else ""
+        advice = "Try: fuser -v /dev/nvidia*"
+        return [f"Its processes are gone, but the driver still lists them{where}. {advice}"]
+    if not held:
+        return []
+    if None in held:
+        return ["Its processes are gone."]
+    return ["Its processes are gone and its GPU memory is free."]

@@ -1,1 +1,1 @@
-"""Pictures of a run: a snapshot taken on the loop, and drawn in another process."""
+"""Charts of a run. The event loop takes a snapshot of the run, and a child process draws it."""

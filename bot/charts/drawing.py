@@ -1,4 +1,4 @@
-"""Having a chart drawn by a child process, so that matplotlib never loads in the bot."""
+"""Draws a chart in a child process, so that the bot never imports matplotlib."""
 
 import asyncio
 import os
@@ -8,22 +8,26 @@ from contextlib import suppress
 from functools import lru_cache
 from tempfile import TemporaryDirectory
 
-from bot.cards import harmless, shorten
 from bot.charts.chart import Chart
+from bot.charts.time_chart import TimeChart
+from bot.text.cards import shorten, strip_control_chars
 from collectors.host.children import python_module
 
 _TIMEOUT_S = 60.0
-_PNG = b"\x89PNG\r\n\x1a\n"
-_INHERITED = ("TZ", "TZDIR", "LD_LIBRARY_PATH")
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_INHERITED_VARIABLES = ("TZ", "TZDIR", "LD_LIBRARY_PATH")
 
 
 class ChartError(Exception):
-    """There is no picture. The text says why."""
+    """A chart could not be drawn. The error's text gives the reason."""
 
 
-async def draw(chart: Chart) -> bytes:
-    """A PNG. Callers take turns, since each drawing needs a core and about 100 MiB."""
-    async with _turn(asyncio.get_running_loop()):
+async def draw(chart: Chart | TimeChart) -> bytes:
+    """Return the chart as a PNG. Raises `ChartError`.
+
+    Charts are drawn one at a time, because each needs a core and about 100 MiB.
+    """
+    async with _drawing_lock(asyncio.get_running_loop()):
         try:
             with TemporaryDirectory(prefix="gpuward-chart-", ignore_cleanup_errors=True) as folder:
                 return await _draw(chart, folder)
@@ -34,13 +38,14 @@ async def draw(chart: Chart) -> bytes:
 
 
 @lru_cache(maxsize=1)
-def _turn(_: asyncio.AbstractEventLoop) -> asyncio.Lock:
-    """A lock belongs to one loop."""
+def _drawing_lock(_: asyncio.AbstractEventLoop) -> asyncio.Lock:
+    """Return the lock for this event loop. An asyncio lock cannot be shared between loops."""
     return asyncio.Lock()
 
 
-async def _draw(chart: Chart, folder: str) -> bytes:
-    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+async def _draw(chart: Chart | TimeChart, folder: str) -> bytes:
+    """Run the drawing process with `folder` as its home, and return the PNG that it writes."""
+    environment = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
     # matplotlib needs a folder to write in, and the home folder may be read-only or missing.
     environment |= {"HOME": folder, "MPLCONFIGDIR": folder, "MPL_IGNORE_SYSTEM_FONTS": "1"}
     environment |= {"OPENBLAS_NUM_THREADS": "1"}
@@ -49,15 +54,15 @@ async def _draw(chart: Chart, folder: str) -> bytes:
     )
     try:
         async with asyncio.timeout(_TIMEOUT_S):
-            png, complaints = await child.communicate(pickle.dumps(chart))
+            png, stderr = await child.communicate(pickle.dumps(chart))
     finally:
         if child.returncode is None:
             with suppress(ProcessLookupError):
                 child.kill()
             with suppress(TimeoutError):
                 await asyncio.wait_for(child.wait(), 1)
-    if child.returncode or not png.startswith(_PNG):
-        last_line = complaints.decode(errors="replace").strip().rpartition("\n")[2]
-        reason = shorten(harmless(last_line), 200) or f"exit status {child.returncode}"
+    if child.returncode or not png.startswith(_PNG_SIGNATURE):
+        last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        reason = shorten(strip_control_chars(last_line), 200) or f"exit status {child.returncode}"
         raise ChartError(f"The chart could not be drawn ({reason}).")
     return png

@@ -1,23 +1,26 @@
-"""Commands that print a report and need no bot."""
+"""`gpuward manifest` and `gpuward replay`: commands that print a report and need no running bot."""
 
-import codecs
 import json
 import sys
 import time
 from io import TextIOWrapper
 from pathlib import Path
 
+import webencodings
+
 from bot.alerts.alert import AlertChange
-from bot.cards import harmless
+from bot.cli.cases import holds_cases, replay_cases
 from bot.cli.errors import UsageError, plain_errors
 from bot.config import load_config
-from bot.replay import BadTraceError
+from bot.replay import BadTraceError, bounded_lines
 from bot.replay import replay as replay_lines
 from bot.slack import manifest as slack_app
-from collectors.units import plural
+from bot.text.cards import strip_control_chars
+from collectors.common.units import plural
 
 
 def manifest(config_file: Path | None, *, as_json: bool, post_only: bool) -> None:
+    """Print the Slack app's manifest, as YAML or JSON."""
     with plain_errors():
         settings = load_config(config_file).slack
     if as_json:
@@ -26,16 +29,33 @@ def manifest(config_file: Path | None, *, as_json: bool, post_only: bool) -> Non
         print(slack_app.manifest_yaml(settings, post_only=post_only))
 
 
-def replay(trace: Path, config_file: Path | None, *, as_json: bool) -> None:
+def replay(
+    trace: Path | None, config_file: Path | None, *, as_json: bool, feedback: bool = False
+) -> None:
+    """Replay a trace, or the answered alerts at that path or, with `feedback`, the bot's own."""
+    with plain_errors():
+        if feedback or (trace and holds_cases(trace)):
+            replay_cases(trace, load_config(config_file), as_json=as_json)
+        elif trace:
+            _replay_trace(trace, config_file, as_json=as_json)
+        else:
+            raise UsageError("Name a TRACE, or add --feedback for the alerts that were answered.")
+
+
+def _replay_trace(trace: Path, config_file: Path | None, *, as_json: bool) -> None:
+    """Print one line for each alert that fires or resolves in the trace."""
+
     def warn(problem: str) -> None:
         print(f"gpuward: {trace}: {problem}.", file=sys.stderr)
 
     fired = 0
-    with plain_errors(), _open_text(trace) as lines:
+    with _open_text(trace) as file:
+        lines = bounded_lines(file)
         try:
-            for moment, change in replay_lines(lines, load_config(config_file), warn):
-                fired += change.what == "fired"
-                print(_as_json(moment, change) if as_json else _as_line(moment, change))
+            for timestamp, change in replay_lines(lines, load_config(config_file), warn):
+                if change.what == "fired":
+                    fired += 1
+                print(_as_json(timestamp, change) if as_json else _as_line(timestamp, change))
         except BadTraceError as error:
             raise UsageError(f"{trace}: {error}. Each line must be one JSON event.") from None
     if not as_json:
@@ -43,33 +63,35 @@ def replay(trace: Path, config_file: Path | None, *, as_json: bool) -> None:
 
 
 def _open_text(path: Path) -> TextIOWrapper:
+    """Open a trace as UTF-8, or as UTF-16 if its byte order mark says so."""
     try:
         file = path.open("rb")
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
-    is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    _, encoding = webencodings.decode(file.peek(), webencodings.UTF8)
+    return TextIOWrapper(file, encoding.codec_info.name, errors="replace")
 
 
-def _as_json(moment: float, change: AlertChange) -> str:
+def _as_json(timestamp: float, change: AlertChange) -> str:
     alert = change.alert
-    about = {"run": alert.subject.run, "nodes": list(alert.subject.nodes)}
     return json.dumps(
         {
-            "time": moment,
+            "time": timestamp,
             "state": "firing" if change.what == "fired" else "resolved",
             "rule": alert.rule,
+            "run": alert.subject.run,
+            "nodes": list(alert.subject.nodes),
         }
-        | about
     )
 
 
-def _as_line(moment: float, change: AlertChange) -> str:
-    alert, when = change.alert, time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
-    title, *evidence = (alert.card.title, *alert.card.lines[:1]) if alert.card else [""]
-    said = (
-        ". ".join([title, *evidence])
-        if change.what == "fired"
-        else f"Resolved: {title}. {alert.ending}"
-    )
-    return f"{when}  {alert.rule:<9}  {harmless(said)}"
+def _as_line(timestamp: float, change: AlertChange) -> str:
+    alert = change.alert
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
+    title = alert.card.title if alert.card else ""
+    if change.what == "fired":
+        evidence = alert.card.lines[:1] if alert.card else ()
+        text = ". ".join([title, *evidence])
+    else:
+        text = f"Resolved: {title}. {alert.ending}"
+    return f"{when}  {alert.rule:<9}  {strip_control_chars(text)}"

@@ -1,221 +1,177 @@
-"""From what was typed or pressed to an answer, for every chat alike."""
+"""Routes a typed command or a pressed button to its handler, and turns errors into replies."""
 
 import asyncio
-import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from difflib import get_close_matches
-from typing import Protocol
 
-from bot.alerts.messages import ACKNOWLEDGE, NORMAL, OFFER_CANCEL, SHOW_LOG, SNOOZE
-from bot.bus import Bus
+from bot.alerts.messages import ACKNOWLEDGE, NORMAL, OFFER_CANCEL, OFFER_RESTART, SHOW_LOG, SNOOZE
+from bot.cancel.planning import LABELS
 from bot.cancel.report import CALL_OFF, STOP_NOW
-from bot.cancel.ways import LABELS
-from bot.cards import Button, Card, Reply, shorten
-from bot.commands import lists, people, quieting
-from bot.commands.base import Caller, CommandError
-from bot.commands.cancelling import Cancelling, about
+from bot.commands import (
+    broken_gpus,
+    claims,
+    drain,
+    feedback,
+    mutes,
+    past,
+    preferences,
+    restart,
+    sharing,
+)
+from bot.commands.base import STALE_BUTTON, Caller, CommandContext, CommandError
+from bot.commands.cancel import CancelCommands, cancel_reply
+from bot.commands.cancel_prompts import END_JOB, OFFER_JOB
 from bot.commands.detail import detail
-from bot.commands.naming import UnknownRunError, find_node, find_run, find_users, run_by_id
-from bot.commands.offers import END_JOB, OFFER_JOB
-from bot.commands.overview import gpu_table, overview
-from bot.commands.peek import peek
+from bot.commands.log import show_log
+from bot.commands.lookup import run_by_id
+from bot.commands.overview import gpu_table
+from bot.commands.run_actions import SHOW_CHART, SHOW_NODE, SHOW_RUN
+from bot.commands.subcommands import (
+    DEFAULT,
+    SUBCOMMANDS,
+    ChatServices,
+    Invocation,
+    Subcommand,
+    Words,
+    show_chart,
+    with_command_names,
+)
 from bot.state.run import Run
-from collectors.units import DAY
+from bot.text.cards import Button, Card, Reply, shorten
 
 SHARE = "share"
-# The buttons that answer a question, and so take its place.
-ANSWERS = frozenset({*LABELS, END_JOB, OFFER_JOB, STOP_NOW, CALL_OFF})
+# These buttons answer a confirmation prompt, so their reply replaces the prompt.
+CONFIRMATION_ACTIONS = frozenset(
+    {*LABELS, END_JOB, OFFER_JOB, STOP_NOW, CALL_OFF, *broken_gpus.CHOICE_ACTIONS, *restart.ACTIONS}
+)
+# The reply to a changed setting is the updated list of settings, which replaces the old list.
+REPLACING_ACTIONS = CONFIRMATION_ACTIONS | preferences.ACTIONS
 
-_HELP = {
-    "": "every GPU at a glance",
-    "RUN": "one run, by its job id, node:pid, pid or name",
-    "NODE": "one node's GPUs",
-    "@user": "someone's runs",
-    "me": "your runs",
-    "free [N] [MODEL]": "nodes with that many free GPUs",
-    "notify N [MODEL]": "one message when there is such a node",
-    "runs": "every run, those in trouble first",
-    "users": "who holds how many GPUs",
-    "usage [7d]": "GPU-hours held, and held idle, by user",
-    "alerts": "open alerts, and mutes",
-    "clashes": "GPUs that are being shared",
-    "mute NODE|RUN|RULE 2h": "no new alerts for that long",
-    "unmute NODE|RUN|RULE": "lift a mute",
-    "log RUN": "its last lines, and where each rank is; for its owner and admins",
-    "chart RUN": "its speed, loss, load and power",
-    "cancel RUN": "what would stop, and how; the same as `/cancel` RUN",
-    "audit": "who cancelled what",
-    "link ACCOUNT @person": "say whose a Unix account is; for admins",
-    "unlink ACCOUNT": "undo that",
-    "help": "this",
-}
-_SUBCOMMANDS = [usage.split()[0] for usage in _HELP if usage[:1].islower()]
-_MOST_TYPED_CHARACTERS = 300
-_WATCH_S = 0.2
-
-Words = Sequence[str]
-
-
-class ChatServices(Protocol):
-    """What only a chat with people in it can do."""
-
-    async def accounts_of(self, person: str) -> frozenset[str]: ...
-
-    async def send_chart(self, person: str, run: Run) -> None:
-        """Raises `CommandError`."""
+_MAX_TYPED_CHARACTERS = 300
+_POLL_S = 0.2
 
 
 class Commands:
-    def __init__(self, bus: Bus) -> None:
+    """The entry point that Slack, the terminal and the HTTP routes call."""
+
+    def __init__(self, bus: CommandContext) -> None:
         self.chat: ChatServices | None = None
-        self.save_chart: Callable[[Run], Awaitable[str]] | None = None  # returns where it is
-        self._bus, self._engine, self._cancelling = bus, bus.engine, Cancelling(bus)
+        # For a caller outside a chat: writes a run's chart to a file, and returns the path.
+        self.save_chart: Callable[[Run], Awaitable[str]] | None = None
+        self._context, self._engine, self._cancels = bus, bus.engine, CancelCommands(bus)
+
+    @property
+    def context(self) -> CommandContext:
+        return self._context
 
     async def run(self, command: str, text: str, caller: Caller) -> Reply:
-        """`command` is "gpus" or "cancel"."""
-        words = [word.strip("`'\"“”‘’") for word in shorten(text, _MOST_TYPED_CHARACTERS).split()]
-        words = ["cancel"] * (command == "cancel") + [word for word in words if word]
-        first, rest = words[0].lower() if words else "", words[1:]
+        """Answer a slash command. `command` is "gpus" or "cancel", and `text` is what follows."""
+        words = [word.strip("`'\"“”‘’") for word in shorten(text, _MAX_TYPED_CHARACTERS).split()]
+        words = [word for word in words if word]
+        if command == "cancel":
+            words.insert(0, "cancel")
+        subcommand, arguments = _parse(words)
         try:
-            if first in ("help", "--help", "?") or [word.lower() for word in rest] == ["help"]:
-                return Reply(self._help())
-            if first == "cancel":
-                return self._cancelling.typed(" ".join(rest), caller)
-            if card := await self._act(first, rest, caller):
-                return Reply(card)
-            card, share = (
-                await self._show(words, caller),
-                Button("Share", SHARE, " ".join(words) or " "),
-            )
-            return Reply(replace(card, buttons=(*card.buttons, share)) if caller.person else card)
+            reply = await self._invoke(subcommand, arguments, caller)
         except CommandError as error:
             return self._refusal(error)
+        if subcommand.shareable and caller.person:
+            share = Button("Share", SHARE, " ".join(words) or " ")  # Slack refuses an empty value
+            return Reply(replace(reply.card, buttons=(*reply.card.buttons, share)))
+        return reply
 
     async def press(self, action: str, value: str, caller: Caller) -> Reply:
-        cancelling = self._cancelling
-        handlers = {
-            OFFER_CANCEL: cancelling.offer,
-            OFFER_JOB: cancelling.offer_job,
-            END_JOB: cancelling.end_job,
+        """Answer a button, given its `action` and `value`."""
+        cancels = self._cancels
+        prompts = {
+            OFFER_CANCEL: cancels.offer,
+            OFFER_JOB: cancels.offer_job,
+            END_JOB: cancels.end_job,
         }
         try:
             if action == SHARE:
-                card = await self._show(value.split(), caller)
-                lines = (*card.lines, f"Shared by {caller.name}.")
-                return Reply(replace(card, lines=lines, buttons=()), shared=True)
-            if action == SHOW_LOG:
-                return Reply(await peek(self._bus, run_by_id(self._engine.cluster, value), caller))
+                return await self._share(value.split(), caller)
+            if action in (SHOW_CHART, SHOW_LOG, SHOW_NODE, SHOW_RUN):
+                return Reply(await self._show(action, value, caller))
             if action in (ACKNOWLEDGE, SNOOZE, NORMAL):
-                return Reply(quieting.press(self._bus, action, value, caller))
+                return Reply(mutes.press(self._context, action, value, caller))
+            if action in broken_gpus.ACTIONS:
+                return Reply(broken_gpus.press(self._context, action, value, caller))
+            if action == OFFER_RESTART:
+                run = run_by_id(self._engine.cluster, value)
+                return await restart.offer(self._context, run, caller)
+            if action in restart.ACTIONS:
+                return restart.begin(self._context, action, value, caller)
+            for module in (claims, drain, feedback, preferences, sharing):
+                if action in module.ACTIONS:
+                    return Reply(await module.press(self._context, action, value, caller))
             if action in (STOP_NOW, CALL_OFF):
-                return cancelling.overrule(value, caller, stop=action == STOP_NOW)
+                return cancels.overrule(value, caller, stop=action == STOP_NOW)
             if mode := next((mode for mode in LABELS if mode == action), None):
-                return cancelling.begin(mode, value, caller)
-            if action in handlers and value.strip():
-                return handlers[action](value, caller)
-            raise CommandError("That button no longer does anything.")
+                return cancels.begin(mode, value, caller)
+            if action in prompts and value.strip():
+                return prompts[action](value, caller)
+            raise CommandError(STALE_BUTTON)
         except CommandError as error:
             return self._refusal(error)
 
-    async def outcome(self, cancel_id: str) -> Reply:
-        """Wait until the cancel is over or needs a person."""
+    async def outcome(self, cancel_id: str, *, or_overdue: bool = False) -> Reply:
+        """Wait until a cancel is over or needs a person's decision, and return its report.
+
+        With `or_overdue`, also return when its wait for a checkpoint has become unusually long.
+        """
         while (cancel := self._engine.cancels.get(cancel_id)) is not None:
-            if cancel.stage in ("done", "asking"):
-                return about(cancel)
-            await asyncio.sleep(_WATCH_S)
+            is_overdue = or_overdue and cancel.stage == "waiting" and cancel.overdue
+            if cancel.stage == "done" or cancel.needs_decision or is_overdue:
+                return cancel_reply(cancel)
+            await asyncio.sleep(_POLL_S)
         return self._refusal(CommandError("That cancel is no longer known."))
 
-    async def _act(self, first: str, rest: Words, caller: Caller) -> Card | None:
-        """The subcommands whose answers are not for sharing."""
-        changing = {
-            "mute": quieting.mute,
-            "unmute": quieting.unmute,
-            "notify": people.notify,
-            "link": people.link,
-            "unlink": people.unlink,
-        }
-        if first in changing:
-            return changing[first](self._bus, rest, caller)
-        if first == "audit":
-            return self._cancelling.audit(caller)
-        if first not in ("log", "chart"):
-            return None
-        if not rest:
-            raise CommandError(f"Name a run: `/gpus {first} RUN`.")
-        run = find_run(self._engine.cluster, " ".join(rest))
-        return await (peek(self._bus, run, caller) if first == "log" else self._chart(run, caller))
+    async def _show(self, action: str, value: str, caller: Caller) -> Card:
+        """Answer a button that shows something about the node or the run that `value` names."""
+        engine, cluster = self._engine, self._engine.cluster
+        if action == SHOW_NODE:
+            if value not in cluster.nodes:
+                raise CommandError("That node is no longer known. `/gpus` lists the nodes.")
+            return gpu_table(engine, [cluster.nodes[value]])
+        is_archived = action == SHOW_RUN and value not in cluster.runs
+        if is_archived and (card := await past.ended_run(self._context, value)):
+            return card
+        run = run_by_id(cluster, value)
+        if action == SHOW_LOG:
+            return await show_log(self._context, run, caller)
+        if action == SHOW_CHART:
+            call = Invocation(self._context, (), caller, self.chat, self.save_chart)
+            return await show_chart(call, run)
+        return detail(engine, run)
 
-    async def _show(self, words: Words, caller: Caller) -> Card:
-        engine, first, rest = self._engine, words[0].lower() if words else "", words[1:]
-        plain: dict[str, Callable[[], Card]] = {
-            "": lambda: overview(engine),
-            "free": lambda: lists.free(engine, rest),
-            "runs": lambda: lists.runs(engine),
-            "users": lambda: lists.users(engine),
-            "alerts": lambda: lists.alerts(engine),
-            "clashes": lambda: lists.alerts(engine, "clash"),
-            "usage": lambda: self._usage(" ".join(rest)),
-        }
-        if first in plain:
-            return plain[first]()
-        if first == "me" or first.startswith("@"):
-            return lists.runs(engine, await self._accounts(words[0], caller))
-        typed = " ".join(words)
-        if node := find_node(engine.cluster, typed):
-            return gpu_table(engine, [node])
-        try:
-            return detail(engine, find_run(engine.cluster, typed))
-        except UnknownRunError:
-            if users := find_users(engine.cluster, typed):
-                return lists.runs(engine, users)
-            if node := find_node(engine.cluster, first):  # the rest may be a GPU, which it lists
-                return gpu_table(engine, [node])
-            known = [*_SUBCOMMANDS, *engine.cluster.nodes]
-            if guesses := get_close_matches(first, known, n=1, cutoff=0.7):
-                raise CommandError(
-                    f"Nothing is named `{words[0]}`. Did you mean `{guesses[0]}`?"
-                ) from None
-            raise
+    async def _invoke(
+        self, subcommand: Subcommand, arguments: Words, caller: Caller, *, shared: bool = False
+    ) -> Reply:
+        call = Invocation(self._context, arguments, caller, self.chat, self.save_chart, shared)
+        result = subcommand.handler(call)
+        if isinstance(result, Awaitable):
+            result = await result
+        return result if isinstance(result, Reply) else Reply(result)
 
-    def _usage(self, typed: str) -> Card:
-        seconds = quieting.duration(typed, 7 * DAY, 365 * DAY)
-        since = self._engine.now - seconds
-        return lists.usage(self._bus.store.usage(since, self._engine.cluster.meter), seconds)
-
-    async def _accounts(self, typed: str, caller: Caller) -> frozenset[str]:
-        if typed.lower() == "me":
-            accounts = caller.accounts
-        elif self.chat and (person := people.PERSON.fullmatch(typed)):
-            accounts = await self.chat.accounts_of(person[1])
-        else:
-            accounts = find_users(self._engine.cluster, typed[1:]) or frozenset({typed[1:]})
-        if not accounts:
-            raise CommandError(
-                "That person is not linked to a Unix account; an admin can link them."
-            )
-        return accounts
-
-    async def _chart(self, run: Run, caller: Caller) -> Card:
-        if self.chat and caller.person:
-            await self.chat.send_chart(caller.person, run)
-            return Card(f"The chart of {run.title} is in your direct messages")
-        if self.save_chart is None:
-            raise CommandError("Charts cannot be shown here.")
-        return Card(f"The chart of {run.title} is at {await self.save_chart(run)}")
-
-    def _help(self) -> Card:
-        facts = (
-            (self._named(f"`/gpus {usage}".strip())[1:], self._named(what))
-            for usage, what in _HELP.items()
-        )
-        return Card("gpuward's commands", facts=tuple(facts))
+    async def _share(self, words: Words, caller: Caller) -> Reply:
+        subcommand, arguments = _parse(words)
+        if not subcommand.shareable:
+            raise CommandError(STALE_BUTTON)
+        card = (await self._invoke(subcommand, arguments, caller, shared=True)).card
+        lines = (*card.lines, f"Shared by {caller.name}.")
+        return Reply(replace(card, lines=lines, buttons=()), shared=True)
 
     def _refusal(self, error: CommandError) -> Reply:
-        return Reply(Card(self._named(str(error)), "trouble"), failed=True)
+        text = with_command_names(str(error), self._engine.config.slack)
+        return Reply(Card(text, "trouble"), failed=True)
 
-    def _named(self, text: str) -> str:
-        """With the commands' configured names."""
-        slack = self._engine.config.slack
-        names = {"gpus": slack.gpus_command, "cancel": slack.cancel_command}
-        return re.sub(r"`/(gpus|cancel)\b", lambda found: f"`{names[found[1]]}", text)
+
+def _parse(words: Words) -> tuple[Subcommand, Words]:
+    """The subcommand that the words name, and its arguments."""
+    lower = [word.lower() for word in words]
+    if lower[:1] in (["--help"], ["?"]) or lower[1:] == ["help"]:
+        return SUBCOMMANDS["help"], ()
+    if words and lower[0] in SUBCOMMANDS:
+        return SUBCOMMANDS[lower[0]], words[1:]
+    return DEFAULT, words

@@ -1,1 +1,1 @@
-"""Getting stored messages to people."""
+"""Delivers stored notices to a receiver, such as Slack or the terminal."""

@@ -1,1 +1,1 @@
-"""The real bot and collector, watching toy trainers on simulated GPUs."""
+"""`gpuward demo`: the real bot and collector watch toy trainers on simulated GPUs."""

@@ -1,1 +1,1 @@
-"""Checking a set-up, without changing it or disturbing a bot that is running."""
+"""`gpuward doctor`: checks a set-up without changing it or disturbing a running bot."""

@@ -1,4 +1,4 @@
-"""The scheduler, and the hosts that are read through ssh."""
+"""Checks the scheduler, and the hosts whose GPUs are read through ssh."""
 
 import asyncio
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import nullcontext, suppress
 
 from bot.config import Config
+from bot.doctor.kubernetes import check_kubernetes
 from bot.doctor.result import Result, counted, listed, note, ok, problem
 from collectors.host.masking import mask
 from collectors.schedulers.base import Queue, SchedulerError
@@ -14,23 +15,28 @@ from collectors.schedulers.find import find_scheduler
 from collectors.ssh.connection import Ssh
 from collectors.ssh.probe import probe
 
-_MOST_REASONS = 10
-_NAME_A_POLLER = (
-    "set collector.poll_scheduler = true on exactly one collector, "
-    "or collector.scheduler_host here."
+_MAX_REASONS = 10  # ssh failures with any further reasons share one line
+_NO_POLLER_FIX = (
+    "If the collectors run under Slurm or Grid Engine, set collector.poll_scheduler = true on "
+    "exactly one of them, or set collector.scheduler_host here."
 )
 
 
 async def check_scheduler(config: Config) -> AsyncIterator[Result]:
+    """Check that the scheduler answers, and that this machine polls it if that is needed."""
     settings = config.collector
     if settings.scheduler == "none":
         yield ok("scheduler", 'Not used, since collector.scheduler is "none".')
         return
+    if settings.scheduler == "kubernetes":
+        async for result in check_kubernetes(settings):
+            yield result
+        return
     try:
-        name, queue = await _ask(config)
+        name, queue = await _read_queue(config)
     except SchedulerError as error:
-        mend = "Check that its commands work for this account, and collector.scheduler_path."
-        yield problem("scheduler", f"{mask(str(error)).rstrip('.')}.", mend)
+        fix = "Check collector.scheduler_path, and that scheduler commands work for this account."
+        yield problem("scheduler", f"{mask(str(error)).rstrip('.')}.", fix)
         return
     is_bot = not settings.bot_url
     polls = settings.enabled and settings.poll_scheduler is not False
@@ -43,25 +49,30 @@ async def check_scheduler(config: Config) -> AsyncIterator[Result]:
             yield ok("scheduler", f"{name} answers, with {size}.")
     if is_bot and config.server.listen and (queue is None or not polls):
         text = "Remote collectors are expected, but nothing here polls a scheduler."
-        yield note("scheduler", text, f"If they run under Slurm or Grid Engine, {_NAME_A_POLLER}")
+        yield note("scheduler", text, _NO_POLLER_FIX)
     elif queue is None and (settings.poll_scheduler or settings.scheduler_host):
-        text = "One is to be polled, but neither Slurm nor Grid Engine was found."
-        yield problem("scheduler", text, "Set collector.scheduler_path to its commands' folder.")
+        text = "The settings ask to poll a scheduler, but neither Slurm nor Grid Engine was found."
+        fix = "Set collector.scheduler_path to the folder that holds the scheduler's commands."
+        yield problem("scheduler", text, fix)
     elif queue is None:
         yield ok("scheduler", "Neither Slurm nor Grid Engine is here, and none is needed.")
 
 
-async def _ask(config: Config) -> tuple[str, Queue | None]:
+async def _read_queue(config: Config) -> tuple[str, Queue | None]:
+    """Return the scheduler's name and queue, or ("", None) if no scheduler is found."""
     settings, ssh = config.collector, Ssh(config.ssh)
     host = settings.scheduler_host
     async with ssh if host else nullcontext():
         commands = ssh.command_on(host) if host else local_command
         commands = with_site(commands, settings.scheduler_path, settings.scheduler_env)
         scheduler = await find_scheduler(settings.scheduler, commands, settings.gpu_resource)
-        return (scheduler.name, await scheduler.queue()) if scheduler else ("", None)
+        if not scheduler:
+            return "", None
+        return scheduler.name, await scheduler.queue()
 
 
 async def check_ssh(config: Config, hosts: list[str]) -> AsyncIterator[Result]:
+    """Try to read the GPUs of every host through ssh, and summarise the outcomes."""
     if not hosts:
         return
     readable: set[str] = set()
@@ -74,35 +85,41 @@ async def check_ssh(config: Config, hosts: list[str]) -> AsyncIterator[Result]:
         except OSError as error:
             failures[host] = str(error)
             return
-        if health.state in ("ok", "absent"):
-            (readable if health.state == "ok" else without_gpus).add(host)
+        if health.state == "ok":
+            readable.add(host)
+        elif health.state == "absent":
+            without_gpus.add(host)
         else:
             failures[host] = f"its GPUs cannot be read: {health.detail}"
 
     async with Ssh(config.ssh) as ssh:
-        with suppress(TimeoutError):  # thousands of dead hosts would take an hour
+        # Without an overall deadline, thousands of dead hosts would take an hour.
+        with suppress(TimeoutError):
             async with asyncio.timeout(2 * config.ssh.timeout):
                 await asyncio.gather(*map(read, hosts))
     if readable:
         yield ok("ssh", f"The GPUs of {len(readable):,} of {counted(len(hosts), 'host')} are read.")
     if without_gpus:
         yield note("ssh", f"No GPU or nvidia-smi on {listed(sorted(without_gpus))}.")
-    for result in _failed(failures):
+    for result in _problems_by_reason(failures):
         yield result
-    if left := sorted(set(hosts) - readable - without_gpus - failures.keys()):
-        yield note("ssh", f"There was no time for {listed(left)}.", "Try `gpuward scan` on them.")
+    if unchecked := sorted(set(hosts) - readable - without_gpus - failures.keys()):
+        text = f"Time ran out before these hosts were checked: {listed(unchecked)}."
+        yield note("ssh", text, "Try `gpuward scan` on them.")
 
 
-def _failed(failures: dict[str, str]) -> list[Result]:
+def _problems_by_reason(failures: dict[str, str]) -> list[Result]:
+    """Return one problem for each distinct reason in `failures`, which maps host to reason."""
     by_reason: dict[str, list[str]] = defaultdict(list)
     for host, reason in sorted(failures.items()):
-        shown = reason in by_reason or len(by_reason) < _MOST_REASONS
+        shown = reason in by_reason or len(by_reason) < _MAX_REASONS
         by_reason[reason if shown else "these failed too"].append(host)
     return [
         problem(
             "ssh",
             f"{listed(hosts)}: {mask(reason).rstrip('.')}.",
-            f"`ssh {hosts[0]} nvidia-smi` must work with no prompt; or take it out of ssh.hosts.",
+            f"Make `ssh {hosts[0]} nvidia-smi` work without a prompt, "
+            "or remove the host from ssh.hosts.",
         )
         for reason, hosts in by_reason.items()
     ]

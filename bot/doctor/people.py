@@ -1,4 +1,4 @@
-"""Whether the members, emails and groups that the settings name exist in Slack."""
+"""Checks that the members, emails and groups in the settings exist in Slack."""
 
 import asyncio
 import random
@@ -7,57 +7,67 @@ from collections.abc import AsyncIterator
 
 from bot.config import SlackSettings
 from bot.doctor.result import Result, listed, note, ok, problem
-from bot.slack.api import RefusedError, SlackApi, SlackError
+from bot.slack.api import NOT_FOUND, RefusedError, SlackApi, SlackError
+from bot.slack.ids import is_group_id
 
-# Slack allows 50 lookups a minute, and a running bot needs its share for mentions.
-_MOST_LOOKUPS = {"admins": 10, "users": 20, "oncall_group": 1}
-_NOT_FOUND = ("users_not_found", "user_not_found", "no_such_subteam")
+# The number of entries to check in each setting. Slack allows 50 lookups a minute, and a running
+# bot needs some of them for mentions.
+_MAX_LOOKUPS = {"admins": 10, "users": 20, "oncall": 1, "oncall_group": 1}
 
 
 async def check_people(settings: SlackSettings, api: SlackApi) -> AsyncIterator[Result]:
-    group = filter(None, [settings.oncall_group])
-    named = {"admins": settings.admins, "users": settings.users.values(), "oncall_group": group}
-    for name, entries in named.items():
-        for result in await _check(name, sorted(set(entries)), api):
+    """Check the entries of `slack.admins`, `slack.users` and the two on-call groups."""
+    entries_by_setting = {
+        "admins": settings.admins,
+        "users": settings.users.values(),
+        "oncall": [settings.oncall] if settings.oncall else [],
+        "oncall_group": [settings.oncall_group] if settings.oncall_group else [],
+    }
+    for name, entries in entries_by_setting.items():
+        for result in await _check_setting(name, sorted(set(entries)), api):
             yield result
     if not settings.admins and settings.app_token:
-        text = "There are none, so in Slack only a run's owner can cancel it."
+        text = "No admins are set, so in Slack only a run's owner can cancel it."
         yield note("admins", text, "List them in slack.admins.")
 
 
-async def _check(name: str, entries: list[str], api: SlackApi) -> list[Result]:
-    chosen = sorted(random.sample(entries, min(len(entries), _MOST_LOOKUPS[name])))
-    answers = await asyncio.gather(*(_fault(api, each) for each in chosen), return_exceptions=True)
-    faults, found = defaultdict(list), 0
-    for entry, answer in zip(chosen, answers, strict=True):
+async def _check_setting(name: str, entries: list[str], api: SlackApi) -> list[Result]:
+    """Look up a random sample of one setting's entries, and return a problem for each fault."""
+    sampled = sorted(random.sample(entries, min(len(entries), _MAX_LOOKUPS[name])))
+    answers = await asyncio.gather(
+        *(_find_fault(api, entry) for entry in sampled), return_exceptions=True
+    )
+    faults: dict[str, list[str]] = defaultdict(list)  # the entries that have each fault
+    found = 0
+    for entry, answer in zip(sampled, answers, strict=True):
         if answer is None:
             found += 1
         elif isinstance(answer, str):
             faults[answer].append(entry)
-        elif not isinstance(answer, SlackError):
+        elif not isinstance(answer, SlackError):  # after a `SlackError` the entry stays unchecked
             raise answer
-    mend = f"Correct slack.{name}. Use a profile's email or member id, or a group's id (S…)."
-    results = [problem(name, f"{listed(bad)}: {fault}.", mend) for fault, bad in faults.items()]
+    fix = f"Correct slack.{name}. Use a profile's email or member id, or a group's id (S…)."
+    results = [problem(name, f"{listed(bad)}: {fault}.", fix) for fault, bad in faults.items()]
     if unchecked := len(entries) - found - sum(map(len, faults.values())):
         text = f"{found} of {len(entries):,} in slack.{name} resolve; {unchecked:,} are unchecked."
-        results.append(note(name, text, "Slack limits lookups, so each run checks some at random."))
+        results.append(note(name, text, "Slack limits lookups, so the doctor checks a random few."))
     elif entries and not faults:
         results.append(ok(name, f"Every entry in slack.{name} resolves ({len(entries)})."))
     return results
 
 
-async def _fault(api: SlackApi, entry: str) -> str | None:
-    """Raises `SlackError` if Slack cannot say."""
+async def _find_fault(api: SlackApi, entry: str) -> str | None:
+    """Return what is wrong with the entry, or None. Raises `SlackError` if Slack did not answer."""
     try:
         if "@" in entry:
             answer = await api.call("users.lookupByEmail", email=entry)
-        elif entry.startswith("S"):
+        elif is_group_id(entry):
             answer = await api.call("usergroups.users.list", usergroup=entry)
             return None if answer["users"] else "the group is empty"
         else:
             answer = await api.call("users.info", user=entry)
     except RefusedError as refusal:
-        if refusal.code in _NOT_FOUND:
+        if refusal.code in NOT_FOUND:
             return "not found in Slack"
         return f"Slack refused the lookup ({refusal.code})"
     return "deactivated in Slack" if answer["user"].get("deleted") else None

@@ -1,18 +1,22 @@
-"""What a check found."""
+"""The result of a check, and helpers for writing its text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-_LISTED = 5
+from collectors.common.units import plural
+
+_MAX_LISTED = 5
 
 
 @dataclass(frozen=True)
 class Result:
-    check: str
+    """One line of the doctor's report. The field names are the keys in `--json` output."""
+
+    check: str  # the name of what was checked, such as "driver"
     status: Literal["ok", "note", "problem"]
-    text: str
-    mend: str = ""
+    text: str  # what the check found
+    mend: str = ""  # the suggested fix
 
 
 def ok(check: str, text: str) -> Result:
@@ -20,24 +24,27 @@ def ok(check: str, text: str) -> Result:
 
 
 def note(check: str, text: str, mend: str = "") -> Result:
-    """A limit that may well be intended, or something that could not be checked."""
+    """Return a result for a limit that may be intended, or for something left unchecked."""
     return Result(check, "note", text, mend)
 
 
 def problem(check: str, text: str, mend: str) -> Result:
+    """Return a result that makes the doctor fail. `mend` is the suggested fix."""
     return Result(check, "problem", text, mend)
 
 
 def problem_from(check: str, error: object) -> Result:
-    """Our errors give the cause in their first sentence, and the mend in the rest."""
-    text, stop, mend = str(error).partition(". ")
-    return problem(check, text + stop.strip(), mend)
+    """Make a problem from a gpuward error: its first sentence is the cause, the rest the fix."""
+    cause, full_stop, fix = str(error).partition(". ")
+    return problem(check, cause + full_stop.strip(), fix)
 
 
 def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more
+    """Join the first few names with commas, and give the number of the others."""
+    more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(names[:_MAX_LISTED]) + more
 
 
 def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+    """Return a count with its noun, as in "1 host" or "2 hosts"."""
+    return plural(number, thing)

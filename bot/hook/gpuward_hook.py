@@ -26,7 +26,7 @@ One process:
             model(torch.randn(4, 8)).square().mean().backward()
             optimizer.step()
             print(f"step {step}/100000", flush=True)
-            if hook.should_stop(step):  # it has saved out/checkpoint-STEP/
+            if hook.should_stop(step):  # true once out/checkpoint-STEP/ is saved
                 break
 
 Several ranks, as with `torchrun --nproc-per-node=2 train.py`:
@@ -68,12 +68,12 @@ Several ranks, as with `torchrun --nproc-per-node=2 train.py`:
             print(f"step {step}/100000", flush=True)
             if hook.should_stop(step):  # every rank calls it, at the same steps
                 break
-    del model  # if it outlives the process group, gloo can deadlock as it is freed
+    del model  # gloo can deadlock if the model is freed after the process group
     dist.destroy_process_group()
 
-`hook.save(step)` makes an ordinary checkpoint in the same way. `hook.stopped` tells afterwards
-whether a signal ended the loop. Leaving the block restores the previous handler, so keep inside
-it whatever a second SIGTERM must not cut short, such as a final export.
+`hook.save(step)` writes an ordinary checkpoint in the same layout. After the loop, `hook.stopped`
+is true if a signal ended it. Leaving the `with` block restores the previous SIGTERM handler. Keep
+inside the block any work that a second SIGTERM must not interrupt, such as a final export.
 """
 
 from __future__ import annotations
@@ -94,22 +94,24 @@ from pathlib import Path
 
 __all__ = ["SaveOnSigterm", "latest_checkpoint"]
 
-_SENTINEL = "checkpoint-is-incomplete.txt"
-_STATE = "trainer_state.json"
-_MFD_CLOEXEC = 1
+# gpuward reads these two files to decide whether a checkpoint is complete. The state file follows
+# the format of the Hugging Face Trainer.
+_INCOMPLETE_MARKER = "checkpoint-is-incomplete.txt"
+_STATE_FILE = "trainer_state.json"
+_MFD_CLOEXEC = 1  # from <sys/mman.h>
 _libc = ctypes.CDLL(None)
-_undo = ExitStack()  # whatever the open block has changed in this process
-_forking = threading.local()
+_undo = ExitStack()  # undoes what the open SaveOnSigterm block has changed in this process
+_forking = threading.local()  # holds a thread's signal mask while that thread forks
 
 
 class SaveOnSigterm:
-    """While its block runs, SIGTERM asks for a checkpoint at the next `should_stop`.
+    """A context manager in which SIGTERM makes `should_stop` save a checkpoint and return True.
 
     output_dir:  checkpoints go to output_dir/checkpoint-STEP/.
     save:        takes that folder, a Path, and returns once its files are written.
     any_rank:    takes this rank's flag, waits for all ranks, and returns whether any flag is true.
-    kill_wait:   seconds from the first SIGTERM until it takes effect. Repeats are ignored.
-    total_steps: the planned last step, by which gpuward tells a stopped run from a finished one.
+    kill_wait:   seconds from the first SIGTERM until `should_stop` acts. Later ones are ignored.
+    total_steps: the planned last step. gpuward uses it to tell a stopped run from a finished one.
     """
 
     def __init__(
@@ -136,8 +138,10 @@ class SaveOnSigterm:
         self._write_files = save
         self._any_rank = any_rank or bool
         self._kill_wait = kill_wait
-        self._total_steps = None if total_steps is None else _count("total_steps", total_steps)
-        self._stop_at = math.inf
+        self._total_steps = (
+            None if total_steps is None else _non_negative_int("total_steps", total_steps)
+        )
+        self._stop_at = math.inf  # monotonic time from which should_stop saves
 
     def __enter__(self) -> SaveOnSigterm:
         if threading.current_thread() is not threading.main_thread():
@@ -147,12 +151,13 @@ class SaveOnSigterm:
             raise RuntimeError("A SaveOnSigterm block is already open. Use one around the loop.")
         self._output_dir.mkdir(parents=True, exist_ok=True)
         self.stopped, self._stop_at = False, math.inf
-        # Python cannot name or put back a handler that C code installed, but sigaction can.
+        # The signal module cannot read or restore a handler that C code installed, but sigaction
+        # can. The buffer is larger than any platform's struct sigaction.
         action = ctypes.create_string_buffer(512)
         _libc.sigaction(signal.SIGTERM, None, action)
         _undo.callback(_libc.sigaction, signal.SIGTERM, action, None)
         _undo.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
-        signal.signal(signal.SIGTERM, self._note_signal)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         _announce(self._output_dir)
         return self
 
@@ -160,26 +165,30 @@ class SaveOnSigterm:
         _undo.close()
 
     def should_stop(self, step: int) -> bool:
-        """Call it once `step` is done. True means that the checkpoint is complete: stop now."""
-        step = _count("step", step)
-        if not self.stopped and signal.getsignal(signal.SIGTERM) != self._note_signal:
+        """Save a checkpoint if SIGTERM has asked for one, and return whether to stop.
+
+        Call this on every rank once `step` is done. True means that the checkpoint is complete.
+        """
+        step = _non_negative_int("step", step)
+        if not self.stopped and signal.getsignal(signal.SIGTERM) != self._on_sigterm:
             raise RuntimeError(
                 "SIGTERM would not reach this hook. Call should_stop inside its `with` block, and "
                 "set up whatever else handles SIGTERM before that block."
             )
-        if not self.stopped and self._agree(time.monotonic() >= self._stop_at):
+        if not self.stopped and self._true_on_any_rank(time.monotonic() >= self._stop_at):
             self._save(step, stopping=True)
             self.stopped = True
         return self.stopped
 
     def save(self, step: int) -> Path:
-        """Make an ordinary checkpoint and return its folder. Every rank must call it."""
-        return self._save(_count("step", step), stopping=False)
+        """Write an ordinary checkpoint and return its folder. Every rank must call this."""
+        return self._save(_non_negative_int("step", step), stopping=False)
 
-    def _note_signal(self, *_: object) -> None:
+    def _on_sigterm(self, *_: object) -> None:
         self._stop_at = min(self._stop_at, time.monotonic() + self._kill_wait)
 
-    def _agree(self, flag: bool) -> bool:
+    def _true_on_any_rank(self, flag: bool) -> bool:
+        """Wait for all ranks, and return whether any of them passed a true flag."""
         answer = self._any_rank(flag)
         if answer is None:
             raise TypeError("any_rank returned None. Return whether any rank's flag is true.")
@@ -193,40 +202,43 @@ class SaveOnSigterm:
             "max_steps": self._total_steps,
             "stateful_callbacks": {"TrainerControl": {"args": {"should_training_stop": stopping}}},
         }
-        # Every rank does every stage, since their disks may differ.
+        # Every rank runs every stage, because the ranks may not share a file system.
         self._on_all_ranks(_mark_incomplete, folder)
         self._on_all_ranks(self._write_files, folder)
         self._on_all_ranks(lambda folder: _write_state(folder, state), folder)
-        self._on_all_ranks(lambda folder: (folder / _SENTINEL).unlink(missing_ok=True), folder)
+        self._on_all_ranks(_mark_complete, folder)
         return folder
 
     def _on_all_ranks(self, stage: Callable[[Path], object], folder: Path) -> None:
-        """Return once every rank has done it. If one fails, all raise."""
+        """Run one stage of a save, and wait for all ranks. If one rank fails, all raise."""
         try:
             stage(folder)
         except Exception as error:
-            # Said first, because ranks stuck in a collective of their own save may never answer.
+            # Print the error before synchronising. The other ranks may be stuck in a collective
+            # operation inside their save function, and then the next call never returns.
             with suppress(OSError):
                 print(f"Could not save {folder}: {error!r}", file=sys.stderr, flush=True)
             with suppress(Exception):
-                self._agree(True)
+                self._true_on_any_rank(True)
             raise
-        if self._agree(False):
+        if self._true_on_any_rank(False):
             raise RuntimeError(f"Another rank could not save {folder}. Its error says why.")
 
 
 def latest_checkpoint(output_dir: str | os.PathLike[str]) -> tuple[int, Path | None]:
-    """The step and folder of the furthest complete checkpoint, or (0, None)."""
+    """Return the step and folder of the complete checkpoint with the highest step, or (0, None)."""
     complete = [
         (int(named[1]), state.parent)
-        for state in Path(output_dir).expanduser().glob(f"checkpoint-*/{_STATE}")
+        for state in Path(output_dir).expanduser().glob(f"checkpoint-*/{_STATE_FILE}")
         if (named := re.fullmatch(r"checkpoint-(\d+)", state.parent.name))
-        and not state.with_name(_SENTINEL).exists()
+        and not state.with_name(_INCOMPLETE_MARKER).exists()
+        # A rank that saves nothing leaves only the state file, if it has a disk of its own.
+        and any(path != state and path.is_file() for path in state.parent.rglob("*"))
     ]
     return max(complete) if complete else (0, None)
 
 
-def _count(name: str, value: int) -> int:
+def _non_negative_int(name: str, value: int) -> int:
     with suppress(TypeError):
         if operator.index(value) >= 0:
             return int(value)
@@ -235,18 +247,26 @@ def _count(name: str, value: int) -> int:
 
 def _mark_incomplete(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _SENTINEL).touch()
-    (folder / _STATE).unlink(missing_ok=True)  # it would vouch for an earlier save's files
+    (folder / _INCOMPLETE_MARKER).touch()
+    # A state file from an earlier save of this step would describe files that are being replaced.
+    (folder / _STATE_FILE).unlink(missing_ok=True)
+
+
+def _mark_complete(folder: Path) -> None:
+    (folder / _INCOMPLETE_MARKER).unlink(missing_ok=True)
 
 
 def _write_state(folder: Path, state: object) -> None:
-    # It exists if another rank was first, or if the save function writes one of its own.
-    with suppress(FileExistsError), (folder / _STATE).open("x") as file:
+    # The file exists already if another rank was faster, or if the save function wrote it.
+    with suppress(FileExistsError), (folder / _STATE_FILE).open("x") as file:
         json.dump(state, file)
 
 
 def _announce(output_dir: Path) -> None:
-    """gpuward finds this memory file in /proc, and so knows that the run saves, and where."""
+    """Open an in-memory file that holds the output folder's path.
+
+    gpuward finds the file through /proc, and so learns that this run saves on SIGTERM, and where.
+    """
     # Many builds of Python lack os.memfd_create although the system has it.
     create = getattr(_libc, "memfd_create", None)
     descriptor = create(b"gpuward-hook", _MFD_CLOEXEC) if create else -1
@@ -256,7 +276,8 @@ def _announce(output_dir: Path) -> None:
 
 
 def _before_fork() -> None:
-    # A SIGTERM that reached the child before it had dropped the handler would be lost.
+    # Block SIGTERM during the fork. If it reached the child before the child had removed the
+    # inherited handler, the signal would be lost.
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
 
@@ -265,7 +286,7 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    """A worker that kept the handler would outlive its pool's terminate()."""
+    """Remove the handler in a child. A pool's worker that kept it would survive terminate()."""
     _undo.close()
     _after_fork()
 

@@ -1,1 +1,1 @@
-"""The HTTP interface, and the client that the command line uses."""
+"""The bot's HTTP server and outgoing heartbeat, and the client that the command line uses."""

@@ -1,4 +1,7 @@
-"""`POST /v1/events`: events from operators' own scripts."""
+"""`POST /v1/events`, through which publishers (operators' own scripts) send events.
+
+The body is JSON Lines. A request is applied either whole or not at all.
+"""
 
 import asyncio
 import io
@@ -6,121 +9,126 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from bot.bus import Bus
 from bot.http.errors import RequestError
-from bot.state import admission, limits
-from collectors.events import (
-    BadEventError,
-    ErrorEvent,
-    Event,
-    RunEndedEvent,
-    RunEvent,
-    parse_event,
-)
-from collectors.host.masking import mask
-from collectors.link.frames import MOST_BYTES
-from collectors.settings import decode_saved_text
-from collectors.units import MIB
+from bot.ingest import admission, limits
+from bot.ingest.light_events import light_event
+from bot.ingest.sink import EventSink
+from collectors.common.settings import decode_saved_text
+from collectors.common.units import MIB
+from collectors.events import BadEventError, Event, parse_event
+from collectors.link.frames import MAX_BYTES
 
-MOST_BYTES_IN_FLIGHT = 256 * MIB
-_LINES_PER_TURN = 200
-_UNAPPLIED = "None of this request was applied."
+MAX_BYTES_IN_FLIGHT = 256 * MIB  # the total size of the bodies that one listener holds at once
+# The publishers' shared rate grows with the cluster, so that each node can send a few requests at
+# every poll.
+_NODES_PER_ALLOWANCE = 2500
+# The events of a larger body are parsed again instead of kept, as they take many times its memory.
+_MAX_KEPT_BYTES = 32 * 1024
+_LINES_PER_YIELD = 200  # how many lines are handled before yielding to the event loop
+_NOTHING_APPLIED = "None of this request was applied."
 
 
 class Publishers:
-    """All who publish through one listener. They share a token, and so they share its limits."""
+    """The endpoint for publishers on one listener.
 
-    def __init__(self, bus: Bus) -> None:
-        self._bus, self._pace = bus, admission.Pace()
-        self._held_bytes = 0
+    The publishers share one token and cannot be told apart, so they also share the limits.
+    """
+
+    def __init__(self, bus: EventSink) -> None:
+        self._bus, self._rate_limiter = bus, admission.RateLimiter()
+        self._bytes_in_flight = 0
 
     async def handle(self, request: web.Request) -> web.Response:
-        if self._pace.wait_s(self._bus.clock()):
-            raise _too_much(f"Over {admission.MESSAGES_PER_S:,} requests a second have come")
-        self._pace.spend()
+        """Publish the events in the request's body, or raise `RequestError`."""
+        allowances = 1 + len(self._bus.engine.cluster.nodes) // _NODES_PER_ALLOWANCE
+        if self._rate_limiter.wait_s(self._bus.clock()):
+            limit = admission.MESSAGES_PER_S * allowances
+            raise _overloaded(f"Over {limit:,} requests a second are arriving")
+        self._rate_limiter.spend(allowances=allowances)
         received = bytearray()
         try:
-            await self._read(request, received)
-            return await _take(self._bus, decode_saved_text(bytes(received)).encode())
+            await self._read_body(request, received)
+            return await _validate_and_publish(
+                self._bus, decode_saved_text(bytes(received)).encode()
+            )
         finally:
-            self._held_bytes -= len(received)
+            self._bytes_in_flight -= len(received)
 
-    async def _read(self, request: web.Request, body: bytearray) -> None:
+    async def _read_body(self, request: web.Request, body: bytearray) -> None:
+        """Read the body into `body`, counting it as in flight. The caller subtracts it again."""
         too_large = RequestError(
-            413, f"The body is over {MOST_BYTES // MIB} MiB. Send it in parts. {_UNAPPLIED}"
+            413, f"The body is over {MAX_BYTES // MIB} MiB. Send it in parts. {_NOTHING_APPLIED}"
         )
-        if (request.content_length or 0) > MOST_BYTES:
+        if (request.content_length or 0) > MAX_BYTES:
             raise too_large
         async for chunk in request.content.iter_any():
             body += chunk
-            self._held_bytes += len(chunk)
-            if len(body) > MOST_BYTES:
+            self._bytes_in_flight += len(chunk)
+            if len(body) > MAX_BYTES:
                 raise too_large
-            if self._held_bytes > MOST_BYTES_IN_FLIGHT:
-                raise _too_much("Too many large requests are under way")
+            if self._bytes_in_flight > MAX_BYTES_IN_FLIGHT:
+                raise _overloaded("Too many large requests are under way")
 
 
-async def _take(bus: Bus, body: bytes) -> web.Response:
-    counts, newcomers = {"accepted": 0, "ignored": 0}, admission.Newcomers(bus.engine.cluster)
-    # Each line is parsed again to publish it, as parsed events are many times the body's size.
+async def _validate_and_publish(bus: EventSink, body: bytes) -> web.Response:
+    """Validate every line, and only then publish them all. Unknown event types are ignored."""
+    counts = {"accepted": 0, "ignored": 0}
+    capacity = admission.CapacityCheck(bus.engine.cluster)
+    kept: list[Event] | None = [] if len(body) <= _MAX_KEPT_BYTES else None
     async for number, line in _lines(body):
         try:
-            limits.check(line.encode())
-            event = parse_event(line)
+            if (event := light_event(data := line.encode())) is None:
+                limits.check(data)
+                event = parse_event(line)
         except BadEventError as bad:
-            # The parser saw this line alone, and so calls it line 1.
-            raise _refusal(400, number, str(bad).replace(" line 1 ", " ")) from None
+            # The parser is given one line at a time, so its own "line 1" would mislead.
+            raise _line_error(400, number, str(bad).replace(" line 1 ", " ")) from None
         if event:
             _check(bus, number, event)
-            if problem := newcomers.excess(event):
-                raise _refusal(409, number, problem)
+            if problem := capacity.try_add(event):
+                raise _line_error(409, number, problem)
+            if kept is not None:
+                kept.append(event)
         counts["accepted" if event else "ignored"] += 1
-    await asyncio.shield(_publish(bus, body))  # all of it, even if the sender hangs up
+    # Every event is published, even if the sender disconnects.
+    await asyncio.shield(_publish(bus, body, kept))
     return web.json_response(counts)
 
 
 async def _lines(body: bytes) -> AsyncIterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+    """Yield each line that is not blank, with its line number."""
     for number, line in enumerate(io.TextIOWrapper(io.BytesIO(body), "utf-8"), start=1):
-        if number % _LINES_PER_TURN == 0:
+        if number % _LINES_PER_YIELD == 0:
             await asyncio.sleep(0)
-        if text := line.lstrip("\ufeff").strip():  # files joined end to end keep their BOMs
+        # If several files were concatenated, any line may start with a byte order mark.
+        if text := line.lstrip("\ufeff").strip():
             yield number, text
 
 
-def _check(bus: Bus, number: int, event: Event) -> None:
+def _check(bus: EventSink, number: int, event: Event) -> None:
+    """Raise `RequestError` if the event is dated too far ahead, or is for a collector's node."""
     if problem := admission.too_far_ahead(event, bus.clock()):
-        raise _refusal(400, number, problem)
+        raise _line_error(400, number, problem)
     if bus.has_collector(event.node):
         problem = f"field `node`: {event.node} has a collector; publish under another name"
-        raise _refusal(409, number, problem)
+        raise _line_error(409, number, problem)
+    if problem := admission.published_queue_error(event, bus.has_collector):
+        raise _line_error(409, number, problem)
 
 
-def _refusal(status: int, number: int, problem: str) -> RequestError:
-    return RequestError(status, f"line {number}: {problem}. {_UNAPPLIED}")
+def _line_error(status: int, number: int, problem: str) -> RequestError:
+    return RequestError(status, f"line {number}: {problem}. {_NOTHING_APPLIED}")
 
 
-def _too_much(problem: str) -> RequestError:
-    return RequestError(429, f"{problem}. Try again in a second. {_UNAPPLIED}")
+def _overloaded(problem: str) -> RequestError:
+    return RequestError(429, f"{problem}. Try again in a second. {_NOTHING_APPLIED}")
 
 
-async def _publish(bus: Bus, body: bytes) -> None:
+async def _publish(bus: EventSink, body: bytes, kept: list[Event] | None) -> None:
+    if kept is not None:
+        for each in kept:
+            await bus.publish(each)
+        return
     async for _, line in _lines(body):
-        if event := parse_event(line):
-            await bus.publish(_masked(event))
-
-
-def _masked(event: Event) -> Event:
-    """A collector would have done this on the node."""
-    if isinstance(event, RunEvent) and event.command:
-        return event.model_copy(update={"command": _safe(event.command)})
-    if isinstance(event, ErrorEvent | RunEndedEvent) and event.error:
-        error = event.error.model_copy(update={"text": _safe(event.error.text)})
-        return event.model_copy(update={"error": error})
-    return event
-
-
-def _safe(text: str) -> str:
-    # The first cut bounds the work, and lies far enough out to leave a secret recognisable.
-    most = limits.MOST_TEXT_CHARACTERS
-    return mask(text[: 2 * most])[:most]
+        if event := light_event(line.encode()) or parse_event(line):
+            await bus.publish(event)

@@ -1,31 +1,27 @@
-"""The certificate that the bot presents."""
+"""TLS for the bot's TCP listener."""
 
 import ssl
 
 from bot.config import ServerSettings
-from collectors.settings import ConfigError
+from collectors.common.settings import ConfigError
+from collectors.link.tls import load_certificate
 
 
 def serving_context(server: ServerSettings) -> ssl.SSLContext | None:
+    """Create the server's TLS context, or return None if `server.tls_cert` is not set.
+
+    Raises `ConfigError` if the certificate or its key cannot be used.
+    """
     if server.tls_cert is None:
         if server.tls_key:
             raise ConfigError("server.tls_key is set without server.tls_cert. Set both.")
         return None
-    for setting, path in (("tls_cert", server.tls_cert), ("tls_key", server.tls_key)):
-        try:
-            if path:
-                path.open("rb").close()
-        except OSError as error:
-            raise ConfigError(
-                f"server.{setting}: {path} cannot be read: {error.strerror}. Check the path."
-            ) from None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        # With no password given, OpenSSL would wait for one at the terminal.
-        context.load_cert_chain(server.tls_cert, server.tls_key, password=b"")
-    except ssl.SSLError:
-        raise ConfigError(
-            f"server.tls_cert: cannot use {server.tls_cert}. It must be a PEM certificate, with "
-            "its own key, free of a passphrase, in the same file or in server.tls_key."
-        ) from None
+    load_certificate(
+        context,
+        server.tls_cert,
+        server.tls_key,
+        cert_setting="server.tls_cert",
+        key_setting="server.tls_key",
+    )
     return context

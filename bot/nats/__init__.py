@@ -1,1 +1,4 @@
-"""The bot's end of NATS JetStream. Only `access` imports without nats-py."""
+"""The bot's end of the link through NATS JetStream.
+
+nats-py is optional. Only `access` can be imported without it.
+"""

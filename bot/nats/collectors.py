@@ -1,4 +1,4 @@
-"""Which collectors can be reached through NATS, and asking them."""
+"""Tracks the collectors that are reachable through NATS, and sends requests to them."""
 
 import asyncio
 import logging
@@ -10,124 +10,141 @@ from functools import partial
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from bot.bus import Bus
-from bot.cards import harmless
+from bot.ingest.sink import EventSink
+from bot.text.cards import strip_control_chars
 from collectors.link import frames
 from collectors.link.frames import Call, Hello, Pong, Refused, Result, parse_frame
 from collectors.link.nats import wire
-from collectors.link.nats.session import BROKEN
-from collectors.link.peer import UNREADABLE, Peer
+from collectors.link.nats.session import CONNECTION_ERRORS
+from collectors.link.peer import BAD_HELLO_TEXT, Peer
 
 log = logging.getLogger(__name__)
 
-_SWEEP_S = 0.5
-_LEAST_SILENCE_S = 3.0
-_MOST_GREETINGS = 16_384  # a hello that gets no answer is sent again
+_SWEEP_S = 0.5  # how often to look for collectors that have stopped pinging
+_MIN_SILENCE_S = 3.0  # however often a collector pings, it may be silent for this long
+# Hellos beyond this many in progress are ignored. That is safe, since collectors repeat them.
+_MAX_HELLO_TASKS = 16_384
 
 
 class Collectors:
-    """Lets in one collector for each name, for as long as one connection to NATS lasts."""
+    """The collectors that are present during one of the bot's connections to NATS.
 
-    def __init__(self, bus: Bus, client: Client, is_behind: Callable[[], bool]) -> None:
+    A collector is present for as long as it keeps sending `Hello`. Each node name is given to one
+    collector. `is_behind` returns whether the stream has messages that the bot has yet to read.
+    """
+
+    def __init__(self, bus: EventSink, client: Client, is_behind: Callable[[], bool]) -> None:
         self._bus, self._client, self._is_behind = bus, client, is_behind
-        self._life = uuid.uuid4().hex
-        self._peers: dict[str, Peer] = {}
-        self._due_at: dict[str, float] = {}
-        self._greeting: dict[str, asyncio.Task[None]] = {}  # each node's latest
-        self._greetings: set[asyncio.Task[None]] = set()
-        self._is_over = False
+        self._connection_id = uuid.uuid4().hex
+        self._peers: dict[str, Peer] = {}  # by node
+        self._expires_at: dict[str, float] = {}  # by node; each hello postpones the expiry
+        self._latest_hello_task: dict[str, asyncio.Task[None]] = {}  # by node
+        self._hello_tasks: set[asyncio.Task[None]] = set()
+        self._has_stopped = False
 
     async def run(self) -> None:
+        """Handle hellos and answers, and release silent collectors, until cancelled."""
         try:
-            await self._client.subscribe(f"{wire.ANSWERS}.*.*", cb=self._take_answer)
-            await self._client.subscribe(f"{wire.HELLO}.*", cb=self._take_hello)
+            await self._client.subscribe(f"{wire.ANSWERS}.*.*", cb=self._on_answer)
+            await self._client.subscribe(f"{wire.HELLO}.*", cb=self._on_hello)
             while True:
                 await asyncio.sleep(_SWEEP_S)
                 now = self._bus.clock()
-                for node in [node for node, due_at in self._due_at.items() if due_at < now]:
+                expired = [node for node, expiry in self._expires_at.items() if expiry < now]
+                for node in expired:
                     self._release(node)
         finally:
-            # Hellos go on arriving until the connection is closed. Nobody would release them.
-            self._is_over = True
-            for task in self._greetings:
+            # Hellos keep arriving until the connection closes. They must be ignored, because
+            # nothing would ever release a collector that was admitted after this point.
+            self._has_stopped = True
+            for task in self._hello_tasks:
                 task.cancel()
             for node in list(self._peers):
                 self._release(node)
 
-    def objection(self, node: str) -> str | None:
-        """Why nobody on NATS may speak for this node."""
-        return None if node in self._peers else self._bus.objection_to(node)
+    def refusal_reason(self, node: str) -> str | None:
+        """Return why no collector on NATS may use this node name, or None if one may."""
+        return None if node in self._peers else self._bus.refusal_reason(node)
 
-    async def _take_hello(self, message: Msg) -> None:
-        if self._is_over or len(self._greetings) >= _MOST_GREETINGS:
+    async def _on_hello(self, message: Msg) -> None:
+        if self._has_stopped or len(self._hello_tasks) >= _MAX_HELLO_TASKS:
             return
         node = wire.node_of(message.subject)
-        # NATS does not check reply subjects, and the bot may write to every node's.
+        # Reply only into the sender's own inbox. NATS does not check reply subjects, so one node
+        # could otherwise make the bot publish to another node's subjects.
         if message.reply.startswith(wire.subject(wire.INBOX, node, "")):
-            greeting = self._greet(node, message, self._greeting.get(node))
-            task = self._greeting[node] = asyncio.create_task(greeting)
-            self._greetings.add(task)
-            task.add_done_callback(partial(self._forget_greeting, node))
+            answering = self._answer_hello(node, message, self._latest_hello_task.get(node))
+            task = self._latest_hello_task[node] = asyncio.create_task(answering)
+            self._hello_tasks.add(task)
+            task.add_done_callback(partial(self._forget_hello_task, node))
 
-    def _forget_greeting(self, node: str, task: asyncio.Task[None]) -> None:
-        self._greetings.discard(task)
-        if self._greeting.get(node) is task:
-            del self._greeting[node]
+    def _forget_hello_task(self, node: str, task: asyncio.Task[None]) -> None:
+        self._hello_tasks.discard(task)
+        if self._latest_hello_task.get(node) is task:
+            del self._latest_hello_task[node]
 
-    async def _greet(self, node: str, message: Msg, earlier: asyncio.Task[None] | None) -> None:
+    async def _answer_hello(
+        self, node: str, message: Msg, earlier: asyncio.Task[None] | None
+    ) -> None:
+        """Admit or refuse a hello's sender. `earlier` is the task for the node's previous hello."""
         arrived, hello = self._bus.clock(), parse_frame(message.data)
-        if earlier:  # of several that claim a name at once, the first gets it
+        if earlier:  # handled in order, so the first of several collectors to claim a name gets it
             await earlier
         reply: Pong | Refused
+        # `stream` becomes a token of a subject, so it must hold no dot or wildcard.
         if not isinstance(hello, Hello) or hello.node != node or not hello.stream.isalnum():
-            reply = Refused(reason=UNREADABLE)
-        elif objection := await self._admit(hello):
-            reply = Refused(reason=harmless(objection))
-            log.warning("Turned away %s. %s", harmless(hello.process), reply.reason)
+            reply = Refused(reason=BAD_HELLO_TEXT)
+        elif refusal := await self._admit(hello):
+            reply = Refused(reason=strip_control_chars(refusal))
+            log.warning("Turned away %s. %s", strip_control_chars(hello.process), reply.reason)
         else:
-            now = self._bus.clock()  # the wait must not pass for clock skew
-            reply = Pong(sent=hello.sent + now - arrived, time=now, life=self._life)
-        with suppress(*BROKEN):
+            now = self._bus.clock()
+            # The delay is added to `sent`, or the collector would mistake it for clock skew.
+            reply = Pong(sent=hello.sent + now - arrived, time=now, life=self._connection_id)
+        with suppress(*CONNECTION_ERRORS):
             await self._client.publish(message.reply, reply.model_dump_json().encode())
 
     async def _admit(self, hello: Hello) -> str | None:
-        """Returns the objection, if there is one."""
+        """Register the collector or postpone its expiry. Returns the reason if it is refused."""
         node, holder = hello.node, self._peers.get(hello.node)
         if holder and holder.hello.stream != hello.stream:
-            if objection := await holder.objection_to(hello):
-                return objection
+            if refusal := await holder.refusal_reason(hello):
+                return refusal
             self._release(node)
-        if objection := self.objection(node):
-            return objection
+        if refusal := self.refusal_reason(node):
+            return refusal
         if node not in self._peers:
             self._peers[node] = Peer(hello, partial(self._send, hello))
             self._bus.attach(node, self._peers[node].ask)
         now, ping_s = self._bus.clock(), min(hello.ping_s, frames.PING_S)
-        self._due_at[node] = now + max(_LEAST_SILENCE_S, frames.MISSED_PINGS * ping_s)
-        if self._is_behind() and (known := self._bus.engine.cluster.nodes.get(node)):
-            known.heard_at = now  # its events are queued behind others', which is no silence
+        self._expires_at[node] = now + max(_MIN_SILENCE_S, frames.MISSED_PINGS * ping_s)
+        if self._is_behind():
+            # The node's events are queued in the stream, so the node must not count as silent.
+            self._bus.engine.note_alive(node, now)
         return None
 
     async def _send(self, hello: Hello, call: Call) -> None:
+        """Publish a call to one collector. A failure raises an `OSError`, as `Peer` expects."""
         requests = wire.subject(wire.REQUESTS, hello.node, hello.stream)
         answers = wire.subject(wire.ANSWERS, hello.node, hello.stream)
         try:
             await self._client.publish(requests, call.model_dump_json().encode(), answers)
-        except BROKEN as error:
+        except CONNECTION_ERRORS as error:
             raise ConnectionError from error
 
-    async def _take_answer(self, message: Msg) -> None:
+    async def _on_answer(self, message: Msg) -> None:
         node = wire.node_of(message.subject)
         peer = self._peers.get(node)
         if peer is None or message.subject.rpartition(".")[2] != peer.hello.stream:
             return
-        if not message.data:  # NATS's word that nobody listens
+        if not message.data:  # NATS's "no responders" reply: the collector has disconnected
             self._release(node)
         elif isinstance(result := parse_frame(message.data), Result):
             peer.take(result)
 
     def _release(self, node: str) -> None:
+        """Forget the node's collector, fail its pending calls and free its name."""
         if peer := self._peers.pop(node, None):
-            del self._due_at[node]
+            del self._expires_at[node]
             peer.drop()
             self._bus.detach(node)

@@ -1,1 +1,1 @@
-"""The rules. Each reads state and returns a finding; none writes, waits or sends."""
+"""The alert rules, one per file. A rule reads state and returns a `Finding`; it does no I/O."""

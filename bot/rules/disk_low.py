@@ -2,27 +2,32 @@
 
 from typing import ClassVar
 
-from bot.rules.base import UNKNOWN, Finding, Moment, RunRule, Verdict
-from bot.state import phrases
+from bot.rules.base import UNKNOWN, EvalContext, Finding, RunRule, Verdict
 from bot.state.run import Run
-from collectors.units import MIB, format_mib
+from bot.text import phrases
+from collectors.common.units import MIB, format_mib
 
-_ROOM_TO_CLEAR = 1.2
+# The alert resolves only with room for this many checkpoints, so that it does not flap.
+_CHECKPOINTS_TO_CLEAR = 1.2
 
 
 class DiskLow(RunRule):
+    """Fires when the free space where a run saves is less than the size of its last checkpoint."""
+
     inhibited_by: ClassVar[tuple[str, ...]] = ("failed",)
 
     @property
     def wait_s(self) -> float:
-        return 30  # a trainer deletes an old checkpoint only after writing the new one
+        # A trainer deletes its old checkpoint after writing the new one, so space is briefly low.
+        return 30
 
-    def judge(self, run: Run, at: Moment) -> Finding:
+    def judge(self, run: Run, at: EvalContext) -> Finding:
         save, free = run.training.last_save, run.free_bytes
         if save is None or not save.size_bytes or free is None or run.training.reached_total:
             return UNKNOWN
-        begun = run.training.unfinished_save if run.rhythm.saving else None
-        needed = save.size_bytes - ((begun.size_bytes or 0) if begun else 0)
+        needed = save.size_bytes
+        if run.rhythm.saving and (in_progress := run.training.unfinished_save):
+            needed -= in_progress.size_bytes or 0
         if free < needed:
             evidence = (
                 f"Its last checkpoint took {format_mib(save.size_bytes / MIB)}, and only "
@@ -31,6 +36,6 @@ class DiskLow(RunRule):
             nodes = phrases.hosts(run)
             headline = f"{phrases.whose(run)} on {nodes} has no disk space for its next checkpoint"
             return Finding(Verdict.BREACHED, headline, evidence)
-        if at.firing and free < _ROOM_TO_CLEAR * save.size_bytes:
+        if at.firing and free < _CHECKPOINTS_TO_CLEAR * save.size_bytes:
             return UNKNOWN
         return Finding(Verdict.CLEAR, f"{format_mib(free / MIB)} is free now.")

@@ -5,16 +5,22 @@ from typing import Self
 
 from pydantic import model_validator
 
-from bot.rules.base import CLEAR, UNKNOWN, Finding, Moment, RunRule, Verdict
-from bot.state import phrases
+from bot.rules.base import CLEAR, UNKNOWN, EvalContext, Finding, RunRule, Verdict
 from bot.state.run import Run
 from bot.state.training import TRIAL_EPOCHS
-from collectors.settings import PositiveDuration
+from bot.text import phrases
+from collectors.common.settings import PositiveDuration
 
+# A run that is still between the two limits after this many epochs has missed the gate.
 _EPOCHS_TO_DECIDE = 8
 
 
 class SpeedGate(RunRule):
+    """Passes a run whose epochs average `keep_under` or less, and fires at `cancel_over` or more.
+
+    Limits that the owner set for the run replace both of these settings.
+    """
+
     keep_under: PositiveDuration | None = None
     cancel_over: PositiveDuration | None = None
 
@@ -24,7 +30,11 @@ class SpeedGate(RunRule):
             raise ValueError("keep_under must not be above cancel_over")
         return self
 
-    def judge(self, run: Run, at: Moment) -> Finding:
+    @classmethod
+    def owner_wants_cancel(cls, run: Run) -> bool:
+        return run.keep_under_s is not None or run.cancel_over_s is not None
+
+    def judge(self, run: Run, at: EvalContext) -> Finding:
         keep_s, cancel_s = run.keep_under_s, run.cancel_over_s
         if keep_s is None and cancel_s is None:
             keep_s, cancel_s = self.keep_under, self.cancel_over

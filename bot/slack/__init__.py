@@ -1,1 +1,1 @@
-"""Everything that knows Slack."""
+"""The Slack integration: posts notices, takes commands and looks up members."""

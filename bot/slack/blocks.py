@@ -1,104 +1,111 @@
-"""Cards as Block Kit, within Slack's limits. Only the mentions given here are ever live."""
+"""Renders cards as Block Kit messages that suit a phone, within Slack's size limits.
 
-from collections.abc import Iterator, Sequence
+All text in a card is escaped. A message mentions only the ids that the caller passes as `people`.
+"""
 
-from bot.cards import Button, Card, folded, harmless, shorten
+from collections.abc import Sequence
+from dataclasses import replace
+
 from bot.slack.api import Json
+from bot.slack.controls import action_blocks, menu_blocks
+from bot.slack.ids import is_group_id
+from bot.slack.items import item_blocks
+from bot.slack.texts import (
+    count_chars,
+    escape,
+    escape_line,
+    mrkdwn_section,
+    pack_sections,
+    plain_section,
+)
+from bot.text.cards import Card, align_columns, rows_as_items, strip_control_chars
 
-_SECTION = 2900  # of 3,000
-_ALL_BLOCKS = 9000  # undocumented; refusals start near 11,000
-_TITLE = 1500
-_LINE = 1000
-_PHONE_COLUMNS = 42
-_CELL = 200  # one long cell would push every row's later columns off its line
-_BUTTONS, _LABEL, _VALUE = 25, 75, 2000
-_FALLBACK = 3500  # of the 4,000 that an edit allows
-_SIGNS = {"trouble": ":red_circle: ", "good": ":white_check_mark: ", "info": ""}
+_MAX_MESSAGE_CHARS = 9000  # Slack's limit is undocumented; it starts to refuse near 11,000
+_MAX_PLAIN_MESSAGE_CHARS = 3500  # Slack allows 4,000 in an edit
+_MAX_MESSAGE_BLOCKS = 50
+_MAX_TITLE_CHARS = 1500
+_MAX_SUMMARY_CHARS = 400
+# A phone wraps the longer lines of a code block, which breaks a table's columns.
+_PHONE_COLUMNS = 36
+_MAX_MENTIONS = 25
+_MENTIONS_CHARS = 400  # the space kept for mentions in a plain message
+_TONE_EMOJI = {"trouble": ":red_circle: ", "good": ":white_check_mark: ", "info": ""}
 
 
 def render(card: Card, people: Sequence[str] = ()) -> Json:
-    """`people` are the Slack ids of the members and groups to mention."""
-    mentions = "".join(f" <{'!subteam^' if each[0] == 'S' else '@'}{each}>" for each in people[:25])
-    title = _escape(harmless(card.title), _TITLE)
-    blocks = [_markup(f"{_SIGNS[card.tone]}*{title.replace('*', '∗')}*{mentions}")]
-    room = _ALL_BLOCKS - len(title) - len(mentions)
-    for lines in (card.lines, _facts(card)):
-        for text in _packed([_escape(harmless(line), _LINE) for line in lines], room):
-            blocks.append({"type": "section", "text": _plain(text)})
-            room -= len(text)
-    for lines in (_table(card), harmless(card.excerpt, lines=True).splitlines()):
-        # A backtick in a log or a name would end the fence.
-        for text in _packed([_escape(line.replace("`", "'"), _LINE) for line in lines], room):
-            blocks.append(_markup(f"```\n{text}\n```"))
-            room -= len(text)
-    blocks += _actions(card.buttons)
-    # Phones show only `text`.
-    return {"text": f"{title}{mentions}", "blocks": blocks}
+    """Return the `text` and `blocks` arguments of a message that shows the card.
+
+    `people` are the Slack ids of the members and groups to mention.
+    """
+    return {"text": _push_text(card, people), "blocks": card_blocks(card, people)}
 
 
 def render_plainly(card: Card, people: Sequence[str] = ()) -> Json:
-    """For when Slack refuses the blocks."""
-    lines = (*card.lines, *_facts(card), *_table(card), card.excerpt)
-    body = _escape(harmless("\n".join(lines), lines=True), _FALLBACK - _TITLE - 400)
-    return {"text": f"{render(card, people)['text']}\n{body}".strip()}
+    """Return the card as a text-only message, for use when Slack rejects the blocks."""
+    card = _for_phone(card)
+    items = (line for item in card.items for line in item.all_lines)
+    lines = (*card.lines, *_facts(card), *align_columns(card.table), *items, card.excerpt)
+    max_body_chars = _MAX_PLAIN_MESSAGE_CHARS - _MAX_TITLE_CHARS - _MENTIONS_CHARS
+    body = escape(strip_control_chars("\n".join(lines), lines=True), max_body_chars)
+    return {"text": f"{_push_text(card, people)}\n{body}".strip()}
+
+
+def card_blocks(
+    card: Card,
+    people: Sequence[str] = (),
+    *,
+    max_blocks: int = _MAX_MESSAGE_BLOCKS,
+    open_buttons: bool = False,
+) -> list[Json]:
+    """Return the blocks that show the card. Its list is cut short to fit `max_blocks`.
+
+    With `open_buttons`, the buttons of the list's items are all visible, instead of in menus.
+    """
+    card = _for_phone(card)
+    # An asterisk in the title would end the bold text, so a look-alike takes its place.
+    title = escape_line(card.title, _MAX_TITLE_CHARS).replace("*", "∗")
+    blocks = [mrkdwn_section(f"{_TONE_EMOJI[card.tone]}*{title}*{_mentions(people)}")]
+    controls = [*menu_blocks(card.menus), *action_blocks(card.buttons)]
+
+    def chars_left() -> int:
+        return _MAX_MESSAGE_CHARS - count_chars([blocks, controls])
+
+    for lines in (card.lines, _facts(card)):
+        blocks += map(plain_section, pack_sections(list(map(escape_line, lines)), chars_left()))
+    excerpt = strip_control_chars(card.excerpt, lines=True).splitlines()
+    for lines in (align_columns(card.table), excerpt):
+        # A backtick in a log or a name could end the code block.
+        escaped = [escape(line.replace("`", "'")) for line in lines]
+        for text in pack_sections(escaped, chars_left()):
+            blocks.append(mrkdwn_section(f"```\n{text}\n```"))
+    blocks_left = max_blocks - len(blocks) - len(controls)
+    blocks += item_blocks(card.items, blocks_left, chars_left(), open_buttons=open_buttons)
+    return [*blocks, *controls]
+
+
+def _push_text(card: Card, people: Sequence[str]) -> str:
+    """Return a message's top-level text, which is all that a push notification shows."""
+    text = escape_line(card.title, _MAX_TITLE_CHARS) + _mentions(people)
+    return f"{text}\n{escape_line(card.summary, _MAX_SUMMARY_CHARS)}" if card.summary else text
+
+
+def _for_phone(card: Card) -> Card:
+    """Return the card as a chat shows it: with its list, and with no wide table."""
+    if card.items:
+        card = replace(card, excerpt="") if card.excerpt else replace(card, table=())
+    column_count = max(map(len, card.table), default=0)
+    table = tuple(row + ("",) * (column_count - len(row)) for row in card.table)
+    if all(len(line) <= _PHONE_COLUMNS for line in align_columns(table)):
+        return replace(card, table=table)
+    return replace(card, table=(), items=(*rows_as_items(table), *card.items))
+
+
+def _mentions(people: Sequence[str]) -> str:
+    return "".join(
+        f" <!subteam^{slack_id}>" if is_group_id(slack_id) else f" <@{slack_id}>"
+        for slack_id in people[:_MAX_MENTIONS]
+    )
 
 
 def _facts(card: Card) -> list[str]:
     return [f"{name}: {value}" for name, value in card.facts]
-
-
-def _table(card: Card) -> list[str]:
-    columns = max(map(len, card.table), default=0)
-    padded = ((*row, *[""] * (columns - len(row))) for row in card.table)
-    return folded([[shorten(cell, _CELL) for cell in row] for row in padded], _PHONE_COLUMNS)
-
-
-def _escape(text: str, most: int) -> str:
-    escaped = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    if len(escaped) <= most:
-        return escaped
-    head, ampersand, tail = escaped[: most - 1].rpartition("&")
-    return (head if ampersand and ";" not in tail else head + ampersand + tail) + "…"
-
-
-def _packed(lines: list[str], room: int) -> Iterator[str]:
-    """Whole lines in as few sections as will hold them, saying how many did not fit."""
-    section = ""
-    for number, line in enumerate(lines):
-        room -= len(line) + 1
-        shown = line if room >= 0 else f"… and {len(lines) - number} more lines"
-        if len(section) + len(shown) >= _SECTION:
-            if section.strip():
-                yield section
-            section = ""
-        section += f"\n{shown}" if section else shown
-        if room < 0:
-            break
-    if section.strip():
-        yield section
-
-
-def _markup(text: str) -> Json:
-    # Without `verbatim`, a bare @here in someone's text becomes a mention.
-    return {"type": "section", "text": {"type": "mrkdwn", "text": text, "verbatim": True}}
-
-
-def _plain(text: str) -> Json:
-    return {"type": "plain_text", "text": text, "emoji": False}
-
-
-def _actions(buttons: Sequence[Button]) -> Iterator[Json]:
-    """A shortened value would name something else, so a button with too long a one is left out."""
-    rows: list[dict[str, Json]] = []
-    for button in [each for each in buttons if len(each.value) <= _VALUE][:_BUTTONS]:
-        if not rows or button.action in rows[-1]:  # an action may appear once in a block
-            rows.append({})
-        rows[-1][button.action] = _button(button)
-    return ({"type": "actions", "elements": list(row.values())} for row in rows)
-
-
-def _button(button: Button) -> Json:
-    label = _plain(_escape(harmless(button.label).strip() or "…", _LABEL))
-    element = {"type": "button", "action_id": button.action, "text": label}
-    optional = {"value": button.value, "style": button.style}
-    return element | {name: value for name, value in optional.items() if value}

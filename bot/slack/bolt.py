@@ -1,4 +1,4 @@
-"""Bolt's app and socket, less the habits that do not suit a bot which must stay up."""
+"""Adapts Bolt's app and socket client, whose defaults do not suit a bot that must stay up."""
 
 import asyncio
 import logging
@@ -16,18 +16,22 @@ from slack_sdk.web.async_client import AsyncWebClient
 from bot.slack.api import SlackApi, proxy_for
 
 log = logging.getLogger(__name__)
-log.setLevel(logging.WARNING)  # the SDK narrates every socket
+log.setLevel(logging.WARNING)  # the SDK logs every connection at INFO
 
-_PING_S = 10.0
-_WATCH_S = 0.25
-_CLOSE_S = 1.0
+_PING_INTERVAL_S = 10.0
+_CONNECTION_CHECK_INTERVAL_S = 0.25
+_CLOSE_TIMEOUT_S = 1.0
 
 
 class SocketApp(AsyncApp):
-    """It only routes and acknowledges. It holds no token: every call goes through `SlackApi`."""
+    """A Bolt app that only routes and acknowledges Slack's requests.
+
+    The app holds no token, because every Web API call goes through `SlackApi`.
+    """
 
     def __init__(self, api: SlackApi) -> None:
-        # With these set, perhaps for another program, Bolt would switch to OAuth.
+        # Bolt would take a token from these variables, or switch to OAuth. They may be set for
+        # another program.
         with _without_variables("SLACK_BOT_TOKEN", "SLACK_CLIENT_ID", "SLACK_CLIENT_SECRET"):
             super().__init__(
                 name="gpuward",
@@ -36,28 +40,38 @@ class SocketApp(AsyncApp):
                 authorize=_authorize,
                 request_verification_enabled=False,  # the socket is already authenticated
             )
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answer_tasks: set[asyncio.Task[None]] = set()
 
     def start_answering(self, answer: Coroutine[Any, Any, None]) -> None:
-        """Bolt's own tasks cannot be stopped, and an answer may wait long for a cancel."""
+        """Run `answer` in a task that `stop_answering` can cancel.
+
+        An answer may wait many minutes for a run to stop, and Bolt's own tasks cannot be cancelled.
+        """
         task = asyncio.create_task(answer)
-        self._answering.add(task)
-        task.add_done_callback(self._answering.discard)
+        self._answer_tasks.add(task)
+        task.add_done_callback(self._answer_tasks.discard)
 
     async def stop_answering(self) -> None:
-        await _cancel(*self._answering)
+        """Cancel the answers in progress, and wait for their tasks to end."""
+        await _cancel_tasks(*self._answer_tasks)
 
 
 class Socket(SocketModeClient):
-    """One connection. The SDK's would retry a spent address for ever, so this one never retries."""
+    """One Socket Mode connection, which never reconnects by itself.
+
+    The SDK's client would retry an expired URL forever. `stay_connected` opens a new `Socket`.
+    """
 
     def __init__(self, app: SocketApp, app_token: str, url: str) -> None:
-        super().__init__(app_token, logger=log, web_client=app.client, ping_interval=_PING_S)
+        super().__init__(
+            app_token, logger=log, web_client=app.client, ping_interval=_PING_INTERVAL_S
+        )
         self.wss_uri, self.proxy = url, proxy_for(url)
         self.socket_mode_request_listeners.append(_Handler(app).handle)  # type: ignore[arg-type]
-        self._spent = asyncio.Event()
+        self._needs_reconnect = asyncio.Event()
 
     async def connect(self) -> None:
+        """Make one attempt to open the WebSocket, and start the tasks that read and monitor it."""
         self.current_session = await self.aiohttp_client_session.ws_connect(
             str(self.wss_uri), autoping=False, heartbeat=self.ping_interval, proxy=self.proxy
         )
@@ -65,43 +79,51 @@ class Socket(SocketModeClient):
         self.message_receiver = asyncio.create_task(self.receive_messages())
 
     async def connect_to_new_endpoint(self, force: bool = False) -> None:
-        self._spent.set()
+        """End `wait_for_disconnect`. The SDK calls this method when it wants a new connection."""
+        self._needs_reconnect.set()
 
-    async def until_spent(self) -> None:
-        """Returns when it is lost, or Slack asks for a new one."""
-        while not self._spent.is_set() and await self.is_connected():
+    async def wait_for_disconnect(self) -> None:
+        """Wait until the connection is lost, or Slack asks for a new connection."""
+        while not self._needs_reconnect.is_set() and await self.is_connected():
             with suppress(TimeoutError):
-                async with asyncio.timeout(_WATCH_S):
-                    await self._spent.wait()
+                async with asyncio.timeout(_CONNECTION_CHECK_INTERVAL_S):
+                    await self._needs_reconnect.wait()
 
     async def close(self) -> None:
-        """The SDK's leaves its tasks and session open if the other end does not say goodbye."""
+        """Close the connection, and end its tasks and its HTTP session.
+
+        The SDK's `close` leaves those open if the other end does not finish the closing handshake.
+        """
         self.closed = True
         try:
-            await _cancel(
+            await _cancel_tasks(
                 self.message_processor, self.current_session_monitor, self.message_receiver
             )
             if self.current_session:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_CLOSE_S):
+                    async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                         await self.current_session.close()
         finally:
             await self.aiohttp_client_session.close()
 
 
 class _Handler(AsyncSocketModeHandler):
-    """Bolt's dispatch, without the socket that it would make for itself."""
+    """Bolt's request dispatcher, without the socket client that its constructor would create."""
 
     def __init__(self, app: AsyncApp) -> None:
         self.app = app
 
 
 async def _authorize() -> AuthorizeResult:
-    # Bolt's own calls auth.test on the first command, and a 503 tells people to reinstall.
+    """Authorise every request without calling Slack.
+
+    Bolt's default calls auth.test on the first command. If that call gets a 503, Bolt asks the
+    user to reinstall the app.
+    """
     return AuthorizeResult(enterprise_id=None, team_id=None)
 
 
-async def _cancel(*tasks: asyncio.Future[Any] | None) -> None:
+async def _cancel_tasks(*tasks: asyncio.Future[Any] | None) -> None:
     started = [task for task in tasks if task]
     for task in started:
         task.cancel()
@@ -110,6 +132,7 @@ async def _cancel(*tasks: asyncio.Future[Any] | None) -> None:
 
 @contextmanager
 def _without_variables(*names: str) -> Iterator[None]:
+    """Remove these environment variables for the duration of the block."""
     hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
         yield

@@ -1,4 +1,4 @@
-"""Checking the tokens, and keeping a Socket Mode connection open."""
+"""Checks the Slack tokens, and keeps a Socket Mode connection open."""
 
 import asyncio
 import logging
@@ -10,31 +10,36 @@ import aiohttp
 from bot.config import SlackSettings
 from bot.slack.api import BAD_TOKEN, RateLimitedError, RefusedError, SlackApi, SlackError
 from bot.slack.bolt import Socket, SocketApp
-from collectors.settings import ConfigError
+from collectors.common.backoff import next_delay_s
+from collectors.common.settings import ConfigError
 
 log = logging.getLogger(__name__)
 
-_CONNECT_S = 5.0
+_CONNECT_TIMEOUT_S = 5.0
 _FIRST_RETRY_S = 0.25
-_STEADY_S = 2.0
-_LONGEST_RETRY_S = 15.0
-_DROPS_TO_REPORT = 5
+_MAX_RETRY_S = 15.0
+_STABLE_AFTER_S = 2.0  # a socket that stays open this long resets the back-off
+_DROPS_TO_REPORT = 5  # this many short-lived sockets in a row are logged as a warning
 
 
 async def check_tokens(settings: SlackSettings, api: SlackApi) -> None:
-    """With a wrong app token the SDK would loop in silence. An outage is no reason not to start."""
+    """Raise `ConfigError` if Slack rejects the bot token or the app token.
+
+    Given a wrong app token, the SDK would retry forever without reporting it. Other failures are
+    ignored, so that the bot can start during a Slack outage.
+    """
     checks: dict[str, tuple[str, dict[str, str]]] = {"bot_token": ("auth.test", {})}
     if settings.app_token:
         app_token = {"app_token": settings.app_token.get_secret_value()}
         checks["app_token"] = ("apps.connections.open", app_token)
     for name, (method, arguments) in checks.items():
         try:
-            async with asyncio.timeout(_CONNECT_S):
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 await api.call(method, **arguments)
         except (SlackError, TimeoutError) as error:
             if isinstance(error, RefusedError) and error.code in BAD_TOKEN:
                 raise ConfigError(
-                    f"slack.{name}: Slack refused it ({error.code}). "
+                    f"slack.{name}: Slack refused this token ({error.code}). "
                     "Copy it again from the app's settings page."
                 ) from None
 
@@ -45,40 +50,52 @@ async def stay_connected(
     app_token: str,
     note_connected: Callable[[bool], None] = lambda _: None,
 ) -> None:
-    """Every attempt asks for a new address: each works once, and not for long."""
+    """Keep a socket open until cancelled, and reconnect with back-off.
+
+    Every attempt asks Slack for a new URL, because a URL works only once and soon expires.
+    """
     socket: Socket | None = None
-    delay_s, drops, complaint = 0.0, 0, None
+    delay_s = 0.0
+    quick_drops = 0
+    last_logged_error: str | None = None
     try:
         while True:
-            # The old socket stays open meanwhile, so that a refresh loses no command.
-            old, asked_s = socket, 0.0
+            # The old socket stays open while the new one connects, so that no command is lost when
+            # Slack asks for a new connection.
+            old_socket = socket
+            retry_after_s = 0.0
             try:
                 socket = await _open(app, api, app_token)
             except SlackError as error:
                 socket = None
-                asked_s = error.seconds if isinstance(error, RateLimitedError) else 0.0
-                if str(error) != complaint:
+                if isinstance(error, RateLimitedError):
+                    retry_after_s = error.seconds
+                if str(error) != last_logged_error:
                     log.warning("Not connected to Slack, so commands will not work. %s", error)
-                complaint = str(error)
-            if old:
-                await old.close()
+                last_logged_error = str(error)
+            if old_socket:
+                await old_socket.close()
             if socket:
-                if not old:
+                if not old_socket:
                     log.info("Connected to Slack.")
-                complaint, opened_at = None, time.monotonic()
+                last_logged_error = None
+                opened_at = time.monotonic()
                 note_connected(True)
-                await socket.until_spent()
+                await socket.wait_for_disconnect()
                 note_connected(False)
-                # One that Slack drops at once, as with Socket Mode turned off, is a failure.
-                if time.monotonic() - opened_at >= _STEADY_S:
-                    delay_s, drops = 0.0, 0
-                elif (drops := drops + 1) == _DROPS_TO_REPORT:
-                    log.warning(
-                        "Slack drops each socket at once, so commands will not work. "
-                        "Check that the app's Socket Mode is on, and any proxy."
-                    )
-            await asyncio.sleep(max(delay_s, asked_s))
-            delay_s = min(_LONGEST_RETRY_S, max(_FIRST_RETRY_S, 2 * delay_s))
+                if time.monotonic() - opened_at >= _STABLE_AFTER_S:
+                    delay_s, quick_drops = 0.0, 0
+                else:
+                    # A socket that closes at once, as when Socket Mode is off, counts as a failure.
+                    quick_drops += 1
+                    if quick_drops == _DROPS_TO_REPORT:
+                        log.warning(
+                            "Each Slack socket closes as soon as it opens, so commands will not "
+                            "work. Check that the app's Socket Mode is on, and that any proxy "
+                            "allows WebSockets."
+                        )
+            await asyncio.sleep(max(delay_s, retry_after_s))
+            delay_s = next_delay_s(delay_s, first_s=_FIRST_RETRY_S, max_s=_MAX_RETRY_S)
     finally:
         if socket:
             await socket.close()
@@ -86,15 +103,16 @@ async def stay_connected(
 
 
 async def _open(app: SocketApp, api: SlackApi, app_token: str) -> Socket:
+    """Ask Slack for a socket URL and connect to it. Raises `SlackError`."""
     url = (await api.call("apps.connections.open", app_token=app_token))["url"]
     socket = Socket(app, app_token, url)
     try:
-        async with asyncio.timeout(_CONNECT_S):
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             await socket.connect()
     except BaseException as error:
         await socket.close()
         if isinstance(error, aiohttp.ClientError | OSError):
-            # The error's own text holds the address, which is a credential.
-            raise SlackError(f"Its socket did not open ({type(error).__name__}).") from None
+            # Report only the error's type. Its text contains the URL, which is a credential.
+            raise SlackError(f"The socket did not open ({type(error).__name__}).") from None
         raise
     return socket

@@ -1,117 +1,138 @@
-"""Folding a GPU sample into a node: its readings, and who is on each GPU."""
+"""Applies a GPU sample to a node: each GPU's readings, faults and occupants."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from bot.state.gpu_health import fold_health
+from bot.state.inventory import Listed, match_sample
 from bot.state.node import GpuState, Node, Occupant, Slice
+from bot.state.xids import DEFAULT_XID_POLICY, XidPolicy
 from collectors.events import Gpu, GpuProcess
+from collectors.schedulers.kubernetes.metadata import NO_OWNER
 
-# Ranks leave a bare CUDA context on GPU 0. It takes up to this much.
-_BARE_CONTEXT_MIB = 1536
-_KEPT_XIDS = 16
-# A hot GPU goes in and out of throttling, so a spell ends only after this long without.
-_THROTTLE_GAP_S = 60.0
+# Ranks often leave a bare CUDA context on GPU 0, which takes up to this much memory.
+BARE_CONTEXT_MIB = 1536
 
+# Returns the id of the live run that a process belongs to.
 RunOf = Callable[[GpuProcess], str | None]
 
 
 def fold_sample(node: Node, gpus: Sequence[Gpu], run_of: RunOf) -> None:
-    if [gpu.uuid for gpu in gpus] != [state.uuid for state in node.gpus]:
-        node.gpus = _matched(node.gpus, gpus)
-    for state, gpu in zip(node.gpus, gpus, strict=True):
+    """Update the node from a sample of all its GPUs."""
+    fold_listed(node, match_sample(node, gpus), run_of)
+
+
+def fold_listed(
+    node: Node, listed: Listed, run_of: RunOf, xid_policy: XidPolicy = DEFAULT_XID_POLICY
+) -> None:
+    """Update the node from a sample whose GPUs have been matched with their states."""
+    watched_s = node.watched_s
+    if node.sampled_s is not None:
+        node.sampled_for_s += watched_s - node.sampled_s
+    changed = []
+    for state, gpu in listed:
+        fold_health(state, gpu, watched_s, xid_policy)
         _fold_readings(state, gpu)
-        _fold_health(state, gpu, node.watched_s)
-    pairs = zip(node.gpus, gpus, strict=True)
-    if changed := [pair for pair in pairs if not _keeps_its_worker(*pair, run_of)]:
-        most_mib = _most_mib(gpus)
+        if _update_sole_worker(state, gpu, run_of):
+            state.seen_free, state.free_since_s = False, node.sampled_for_s
+        else:
+            changed.append((state, gpu))
+    if changed:
+        max_mib = _max_mib_by_pid(gpu for _, gpu in listed)
         for state, gpu in changed:
-            _fold_occupants(state, gpu, run_of, most_mib, node.watched_s)
-    node.sampled_s = node.watched_s
+            _fold_occupants(state, gpu, run_of, max_mib, watched_s)
+            _note_free_time(node, state)
+    node.sampled_s = watched_s
 
 
-def _matched(states: list[GpuState], gpus: Sequence[Gpu]) -> list[GpuState]:
-    known = {state.uuid: state for state in states}
-    at_index = {state.index: state.uuid for state in states}
-    uuids = ((gpu.index, gpu.uuid or at_index.get(gpu.index, f"index-{gpu.index}")) for gpu in gpus)
-    return [known.get(uuid) or GpuState(index, uuid) for index, uuid in uuids]
+def _note_free_time(node: Node, state: GpuState) -> None:
+    """Record since when the GPU has been free.
+
+    The time counts from the first sample that shows the GPU free, because its run may have ended
+    only just before that sample.
+    """
+    is_free = state.occupants_known and state.occupancy() == "free"
+    if not (is_free and state.seen_free):
+        state.seen_free, state.free_since_s = is_free, node.sampled_for_s
 
 
-def _most_mib(gpus: Sequence[Gpu]) -> dict[int, float]:
-    """What each process holds on the GPU where it holds most."""
-    most_mib: dict[int, float] = defaultdict(float)
+def _max_mib_by_pid(gpus: Iterable[Gpu]) -> dict[int, float]:
+    """Return, by pid, the largest amount of memory that the process holds on any one GPU."""
+    max_mib: dict[int, float] = defaultdict(float)
     for gpu in gpus:
         for process in gpu.processes or ():
-            most_mib[process.pid] = max(most_mib[process.pid], process.mem_mib or 0)
-    return most_mib
+            max_mib[process.pid] = max(max_mib[process.pid], process.mem_mib or 0)
+    return max_mib
 
 
-def _keeps_its_worker(state: GpuState, gpu: Gpu, run_of: RunOf) -> bool:
-    """The usual case, in which only the memory that it holds has to be noted."""
-    processes, seats = gpu.processes, state.occupants
-    if not (processes and len(processes) == len(seats) == 1 and state.occupants_known):
+def _update_sole_worker(state: GpuState, gpu: Gpu, run_of: RunOf) -> bool:
+    """Handle the usual case quickly: the same single process as before is on the GPU.
+
+    Updates only that process's memory. Returns false, changing no occupant, in any other case.
+    """
+    processes, occupants = gpu.processes, state.occupants
+    if not (processes and len(processes) == len(occupants) == 1 and state.occupants_known):
         return False
-    process, seat = processes[0], seats[0]
-    held = process.mem_mib
-    if gpu.processes_partial or seat.stray or (held is not None and held <= _BARE_CONTEXT_MIB):
+    process, occupant = processes[0], occupants[0]
+    held_mib = process.mem_mib
+    if (
+        gpu.processes_partial
+        or occupant.stray
+        or (held_mib is not None and held_mib <= BARE_CONTEXT_MIB)
+    ):
         return False
-    is_same = (seat.pids, seat.slice, seat.user) == ([process.pid], process.slice, process.user)
-    if not (is_same and seat.run and seat.run == run_of(process)):
+    is_same = (
+        occupant.pids == [process.pid]
+        and occupant.slice == process.slice
+        and process.user in (occupant.user, NO_OWNER)  # the bot may know a pod's owner
+    )
+    if not (is_same and occupant.run and occupant.run == run_of(process)):
         return False
-    seat.mem_mib = held
+    occupant.mem_mib = held_mib
     return True
 
 
 def _fold_readings(state: GpuState, gpu: Gpu) -> None:
-    state.index, state.name, state.lost = gpu.index, gpu.name or state.name, gpu.lost
-    state.util, state.temperature_c = gpu.util, gpu.temperature_c
+    state.index, state.name = gpu.index, gpu.name or state.name
+    state.util, state.mem_util, state.temperature_c = gpu.util, gpu.mem_util, gpu.temperature_c
     state.mem_used_mib, state.mem_total_mib = gpu.mem_used_mib, gpu.mem_total_mib
     state.power_w, state.power_limit_w = gpu.power_w, gpu.power_limit_w
-    state.clock_reasons = gpu.clock_reasons
     if state.slices or gpu.slices:
         state.slices = [Slice(s.id, s.profile, s.mem_used_mib, s.mem_total_mib) for s in gpu.slices]
 
 
-def _fold_health(state: GpuState, gpu: Gpu, watched_s: float) -> None:
-    state.remap = gpu.remap or state.remap
-    if gpu.ecc_uncorrected is not None:
-        if state.ecc_uncorrected is not None and gpu.ecc_uncorrected > state.ecc_uncorrected:
-            state.ecc_rose_s = watched_s
-        state.ecc_uncorrected = gpu.ecc_uncorrected
-    if gpu.xids:
-        latest = state.xids_s | dict.fromkeys(gpu.xids, watched_s)
-        state.xids_s = dict(sorted(latest.items(), key=lambda each: each[1])[-_KEPT_XIDS:])
-    spell = state.throttled_s
-    if spell and watched_s - spell[1] > _THROTTLE_GAP_S and gpu.clock_reasons is not None:
-        spell = None
-    state.throttled_s = (spell[0] if spell else watched_s, watched_s) if state.throttling else spell
-
-
 def _fold_occupants(
-    state: GpuState, gpu: Gpu, run_of: RunOf, most_mib: dict[int, float], watched_s: float
+    state: GpuState, gpu: Gpu, run_of: RunOf, max_mib: dict[int, float], watched_s: float
 ) -> None:
-    before = {(each.run or each.pids[0], each.slice): each for each in state.occupants}
-    now: dict[tuple[str | int, int | None], Occupant] = {}
+    """Rebuild the GPU's occupants, with one for each run (or other process) on each slice."""
+    before = {(old.run or old.pids[0], old.slice): old for old in state.occupants}
+    current: dict[tuple[str | int, int | None], Occupant] = {}
     for process in gpu.processes or ():
-        run, held = run_of(process), process.mem_mib
-        stray = held is not None and held <= _BARE_CONTEXT_MIB and 2 * held < most_mib[process.pid]
+        run, held_mib = run_of(process), process.mem_mib
+        stray = (
+            held_mib is not None
+            and held_mib <= BARE_CONTEXT_MIB
+            and 2 * held_mib < max_mib[process.pid]
+        )
         key = (run or process.pid, process.slice)
-        if occupant := now.get(key):
-            occupant.pids += [] if stray else [process.pid]
+        if occupant := current.get(key):
+            if not stray:
+                occupant.pids.append(process.pid)
             occupant.stray &= stray
-            if held is not None:
-                occupant.mem_mib = (occupant.mem_mib or 0) + held
+            if held_mib is not None:
+                occupant.mem_mib = (occupant.mem_mib or 0) + held_mib
             continue
-        now[key] = Occupant(
+        current[key] = Occupant(
             run=run,
             user=process.user,
             slice=process.slice,
             pids=[] if stray and run else [process.pid],
-            mem_mib=held,
+            mem_mib=held_mib,
             since_s=before[key].since_s if key in before else watched_s,
             graphics=process.graphics,
             gone=process.gone,
             stray=stray,
         )
     state.occupants_known = gpu.processes is not None and not gpu.processes_partial
-    # A failed query must not look like everyone leaving.
-    state.occupants = list((now if state.occupants_known else before | now).values())
+    # After a failed or partial query the previous occupants stay, or all would seem to have left.
+    state.occupants = list((current if state.occupants_known else before | current).values())

@@ -1,26 +1,29 @@
-"""A run's speed, in blocks long enough to even out polling and logging."""
+"""Measures a run's speed, in blocks of time long enough to even out polling and logging."""
 
 from dataclasses import dataclass, field
 from statistics import median, quantiles
 
 _KEPT_BLOCKS = 15
-_BLOCKS_TO_ESTABLISH = 4
-_BLOCKS_TO_TRUST = 30
-_SETTLED_BLOCKS = 60
-_LONGEST_DIP_BLOCKS = 7
-_NEAR_USUAL = 0.875
-_ON_GPUS_SHARE = 0.25
-_TIMES_FASTER_SKIPPING = 2
+_BLOCKS_TO_ESTABLISH = 4  # normal blocks needed before there is a usual speed
+_BLOCKS_TO_TRUST = 30  # normal blocks needed before the usual speed stops falling
+_SETTLED_BLOCKS = 60  # how many normal rates are kept
+_MAX_DIP_BLOCKS = 7  # how many of a dip's rates can later count as normal
+_NEAR_USUAL = 0.875  # a rate below this share of the usual speed is a dip
+_ON_GPUS_SHARE = 0.25  # a block used the GPUs if they worked for this share of it
+_TIMES_FASTER_SKIPPING = 2  # this much faster with idle GPUs means that batches are being skipped
 
 
 @dataclass(slots=True)
 class Block:
+    """The progress made in one period of measurement."""
+
     units: float = 0.0  # steps or epochs
     seconds: float = 0.0
-    worked_s: float = 0.0  # of them, those in which its GPUs were seen to work
+    worked_s: float = 0.0  # the part of `seconds` in which the GPUs were seen to work
 
     @property
     def on_gpus(self) -> bool:
+        """Whether the GPUs worked for a significant share of the block."""
         return self.worked_s >= _ON_GPUS_SHARE * self.seconds
 
     @property
@@ -30,39 +33,42 @@ class Block:
 
 @dataclass(slots=True)
 class Speed:
-    """Rates are units a second."""
+    """A run's recent and usual speed. Rates are in steps or epochs per second."""
 
-    blocks: list[Block] = field(default_factory=list)
-    filling: Block = field(default_factory=Block)
-    warm: bool = False
-    warm_up: Block | None = None
+    blocks: list[Block] = field(default_factory=list)  # the latest full blocks, oldest first
+    filling: Block = field(default_factory=Block)  # the block being measured
+    warm: bool = False  # the warm-up is over
+    warm_up: Block | None = None  # the first block, which is left out of the usual speed
     off_gpus: bool = False  # no block so far has had its GPUs working
     settled: list[float] = field(default_factory=list)  # rates that count as this run's normal
-    dip: list[float] = field(default_factory=list)  # low ones; they count if it recovers
-    best: float = 0.0  # it only rises, so a creeping slowdown cannot drag it along
+    dip: list[float] = field(default_factory=list)  # low rates; normal if the run recovers
+    best: float = 0.0  # the highest trusted median, so that a gradual slowdown is still noticed
     usual: float | None = None
-    usual_low: float = 0.0  # an uneven run falls this far by itself
+    usual_low: float = 0.0  # how low this run's rate falls through its ordinary variation
 
     @property
     def trusted(self) -> bool:
+        """Whether enough blocks have been seen to rely on the usual speed."""
         return len(self.settled) >= _BLOCKS_TO_TRUST
 
     @property
     def recent(self) -> float | None:
-        """For showing, and for estimates."""
+        """The current rate, for display and for estimates of the time left."""
         if self.blocks:
-            return median(each.rate for each in self.blocks[-3:])
+            return median(block.rate for block in self.blocks[-3:])
         latest = self.filling if self.filling.seconds else self.warm_up
         return latest.rate if latest else None
 
     def add(self, units: float, seconds: float, block_s: float, worked_s: float = 0.0) -> None:
+        """Add progress to the current block, and learn from the block once it lasts `block_s`."""
         self.filling.units += units
         self.filling.seconds += seconds
         self.filling.worked_s += worked_s
         if self.filling.seconds < block_s:
             return
         block, self.filling = self.filling, Block()
-        if not self.warm or self._ends_skipping(block):  # compiling, or filling caches
+        # The first block of real work includes compiling and filling caches, so is not learnt.
+        if not self.warm or self._ends_skipping(block):
             self._forget()
             self.warm, self.warm_up, self.off_gpus = True, block, not block.on_gpus
         elif not self._is_skipping(block):
@@ -70,8 +76,8 @@ class Speed:
             self.blocks = [*self.blocks[1 - _KEPT_BLOCKS :], block]
             self._learn(block.rate)
 
-    def start_afresh(self) -> None:
-        """Take its latest speed as its usual one."""
+    def reset(self) -> None:
+        """Forget the usual speed, and learn it again starting from the latest blocks."""
         latest = self.blocks[-3:]
         self._forget()
         self.blocks = latest
@@ -82,20 +88,26 @@ class Speed:
         self.blocks, self.settled, self.dip, self.best, self.usual = [], [], [], 0.0, None
 
     def _ends_skipping(self, block: Block) -> bool:
-        """A resume skips batches with idle GPUs, which shows once they work and it slows down."""
-        earlier = [each.rate for each in self.blocks]
+        """Return whether this block shows that all earlier blocks only skipped batches.
+
+        A resumed run skips batches with idle GPUs, then slows down when the GPUs start working.
+        """
+        earlier = [old.rate for old in self.blocks]
         return self.off_gpus and block.on_gpus and block.rate < max(earlier, default=0)
 
     def _is_skipping(self, block: Block) -> bool:
-        """It has been seen to need its GPUs, and now goes far faster without them."""
-        trained = [each.rate for each in self.blocks if each.on_gpus]
+        """Return whether a run that needed its GPUs is going far faster without them."""
+        if block.on_gpus:
+            return False
+        trained = [old.rate for old in self.blocks if old.on_gpus]
         fastest = max(*trained, self.usual or 0) if trained else block.rate
-        return not block.on_gpus and block.rate > _TIMES_FASTER_SKIPPING * fastest
+        return block.rate > _TIMES_FASTER_SKIPPING * fastest
 
     def _learn(self, rate: float) -> None:
+        """Update the usual speed from a block's rate. Low rates wait in `dip` for a recovery."""
         self.dip.append(rate)
         if self.usual and rate < _NEAR_USUAL * self.usual:
-            del self.dip[_LONGEST_DIP_BLOCKS:]
+            del self.dip[_MAX_DIP_BLOCKS:]
             return
         self.settled, self.dip = [*self.settled, *self.dip][-_SETTLED_BLOCKS:], []
         if len(self.settled) < _BLOCKS_TO_ESTABLISH:

@@ -1,1 +1,1 @@
-"""All the SQL."""
+"""Everything that the bot keeps on disk. No other package uses SQL."""

@@ -1,4 +1,4 @@
-"""A connection that outlasts a full disk, someone else's lock and a damaged file."""
+"""An SQLite connection that survives a full disk, another program's lock and a damaged file."""
 
 import logging
 import sqlite3
@@ -14,127 +14,180 @@ from bot.store.schema import upgrade_from
 
 log = logging.getLogger(__name__)
 
+# One call on a connection, kept so that a transaction can be replayed on another connection.
 Step = Callable[[sqlite3.Connection], sqlite3.Cursor]
 
-_OUT_OF_REACH = (
-    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),  # a quota gives the second
-    *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY),
+ALL_IS_LOST = (
+    "mutes, links, what was learnt about runs and undelivered messages are lost, "
+    "and open alerts may be posted again."
 )
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-_LOCK_WAIT_MS = 1000  # it holds up the whole bot, and Slack waits 3 s for an acknowledgement
-_LOOK_S = 2.0
-_TIMES_LONGER_BETWEEN_TRIES = 50  # a try holds up the whole bot
+
+_UNAVAILABLE_CODES = (
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,  # what an exceeded quota gives
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_BUSY,
+)
+_DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+# Waiting for a lock blocks the whole bot, and Slack waits only 3 s for an acknowledgement.
+_LOCK_WAIT_MS = 1000
+_MIN_RETRY_S = 2.0
+# An attempt to recover blocks the whole bot, so the next waits this many times as long as it took.
+_RETRY_PAUSE_FACTOR = 50
 
 
-def _code(error: Exception) -> int:
+def _result_code(error: Exception) -> int:
+    """Return the primary SQLite result code, or 0 for an error that has none."""
     return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
 
 
-def is_out_of_reach(error: Exception) -> bool:
-    """Whether the error says nothing of what the file holds."""
-    return _code(error) in _OUT_OF_REACH
+def is_unavailable(error: Exception) -> bool:
+    """Return whether the error is about access to the file, rather than about its contents."""
+    return _result_code(error) in _UNAVAILABLE_CODES
+
+
+def is_damage(error: Exception) -> bool:
+    """Return whether the error shows that the file is corrupt, or is no database."""
+    return _result_code(error) in _DAMAGE_CODES
 
 
 class Database:
-    """Used as an `sqlite3.Connection` is. Every write belongs in a `with` block.
+    """The bot's database, used like an `sqlite3.Connection`. Write only in a `with` block.
 
     When the disk refuses a write, the work moves to a copy in memory, which is written back as
-    soon as the disk takes it.
+    soon as the disk accepts it. A damaged file is set aside and replaced by an empty database.
+    In both cases the open transaction is replayed, so the caller sees no error.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._disk = self._current = self._connect()
-        self._steps: list[Step] | None = None  # the open transaction's, in case it must be redone
+        self._steps: list[Step] | None = None  # of the open transaction, for a replay
         self._reserve: Reserve | None = None
-        self._look_at = 0.0
+        self._retry_at = 0.0
 
     @property
-    def is_in_trouble(self) -> bool:
-        """Whether it is working from memory, or in its reserve."""
+    def is_degraded(self) -> bool:
+        """Whether the work is in memory only, or the disk is full and the reserve is in use."""
         return not self._is_on_disk or bool(self._reserve and self._reserve.is_in_use)
+
+    @property
+    def connection(self) -> sqlite3.Connection:
+        """The connection in use, for reading only. Its errors are raised, not recovered from."""
+        return self._current
 
     @property
     def _is_on_disk(self) -> bool:
         return self._current is self._disk
 
-    def keep_a_reserve(self) -> None:
-        """It writes to the file, which must be known to be sound and of our version."""
+    def reserve_space(self) -> None:
+        """Start keeping a `Reserve`. This writes to the file, so check the file first."""
         self._reserve = Reserve(self.path)
-        self._tend_reserve()
+        self._replenish_reserve()
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> sqlite3.Cursor:
-        return self._take(lambda db: db.execute(statement, values))
+        return self._run(lambda db: db.execute(statement, values))
 
     def executemany(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
         kept = list(rows)
-        self._take(lambda db: db.executemany(statement, kept))
+        self._run(lambda db: db.executemany(statement, kept))
 
     def executescript(self, script: str) -> None:
-        self._take(lambda db: db.executescript(script))
+        self._run(lambda db: db.executescript(script))
 
     def inspect(self, query: str) -> list[Any]:
-        """Unlike `execute`, it raises whatever is wrong with the file."""
+        """Return a query's rows. Unlike `execute`, raise any error instead of recovering."""
         return self._current.execute(query).fetchall()
 
     def __enter__(self) -> None:
         self._recover_if_due()
-        self._tend_reserve()
+        self._replenish_reserve()
         self._steps = []
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if kind is None and self._current.in_transaction:
-                self._take(lambda db: db.execute("COMMIT"))
+                self._run(lambda db: db.execute("COMMIT"))
                 if self._is_on_disk:
-                    self._wait_for_locks(_LOCK_WAIT_MS)
+                    self._set_lock_timeout(_LOCK_WAIT_MS)
         finally:
             self._steps = None
             self._current.rollback()
 
-    def start_afresh(self, damage: str) -> None:
-        """Keep the file under a new name, and begin an empty one. Raises `OSError`."""
-        aside = _set_aside(self.path)
+    def recreate(self, damage: str, consequence: str = ALL_IS_LOST) -> None:
+        """Rename the damaged file, start an empty database and log both. Raises `OSError`."""
+        aside = rename_damaged(self.path)
         self.path.touch(mode=0o600)
         self._current.close()
         self._disk.close()
         self._disk = self._current = self._connect()
         log.error(
-            "%s is damaged (%s). It is kept as %s, and the bot starts afresh: "
-            "mutes, links, learnt rhythms and undelivered messages are lost, "
-            "and open alerts may be posted again.",
-            *(self.path, damage, aside.name),
+            "%s is damaged (%s). It is kept as %s, and the bot starts afresh: %s",
+            self.path,
+            damage,
+            aside.name,
+            consequence,
         )
         steps, self._steps = self._steps, None
         self.executescript(upgrade_from(0))
         self._steps = steps
 
+    def copy_to_memory(self) -> sqlite3.Connection:
+        """Return a copy of the whole database, for the caller to close or to `replace_contents`."""
+        copy = sqlite3.connect(":memory:")
+        try:
+            self._current.backup(copy, progress=_give_up_if_busy)
+        except sqlite3.Error:
+            copy.close()
+            raise
+        return copy
+
+    def replace_contents(self, copy: sqlite3.Connection) -> None:
+        """Overwrite the database with `copy`, atomically, and take ownership of `copy`.
+
+        If the disk refuses the write, the work carries on in `copy` until the disk accepts it.
+        """
+        if not self._is_on_disk:
+            self._current.close()
+            self._current = copy
+            return
+        try:
+            copy.backup(self._disk, progress=_give_up_if_busy)
+        except sqlite3.Error as error:
+            self._work_from(copy, error)
+        else:
+            copy.close()
+
     def close(self) -> None:
+        """Close the database, after a last attempt to write back any work in memory."""
         if not self._is_on_disk and not self._write_back():
-            log.error("%s still cannot be written. What has happened since is lost.", self.path)
+            log.error("%s still cannot be written. The changes held in memory are lost.", self.path)
         self._current.close()
         self._disk.close()
 
     def _connect(self) -> sqlite3.Connection:
-        # With a rollback journal: WAL is unsafe on a network file system.
+        # SQLite's default rollback journal is kept, because WAL is unsafe on a network file system.
         return sqlite3.connect(self.path, timeout=_LOCK_WAIT_MS / 1000)
 
-    def _wait_for_locks(self, milliseconds: int) -> None:
+    def _set_lock_timeout(self, milliseconds: int) -> None:
         self._disk.execute(f"PRAGMA busy_timeout = {milliseconds}")
 
-    def _take(self, step: Step) -> sqlite3.Cursor:
+    def _run(self, step: Step) -> sqlite3.Cursor:
+        """Run one step. After a fault of the disk or file, recover and replay the transaction."""
         if self._steps is None:
             self._recover_if_due()
         try:
             cursor = step(self._current)
         except sqlite3.Error as error:
-            if _code(error) == sqlite3.SQLITE_BUSY:
-                self._wait_for_locks(0)  # until a write gets through: it may be held for hours
-            if _code(error) in _DAMAGE:
-                self.start_afresh(str(error))
-            elif _code(error) == sqlite3.SQLITE_ERROR and self._has_been_emptied():
-                self.start_afresh("it has been emptied")
-            elif is_out_of_reach(error) and self._is_on_disk:
+            if _result_code(error) == sqlite3.SQLITE_BUSY:
+                # The lock may be held for hours, so stop waiting until a write succeeds.
+                self._set_lock_timeout(0)
+            if is_damage(error):
+                self.recreate(str(error))
+            elif _result_code(error) == sqlite3.SQLITE_ERROR and self._has_been_emptied():
+                self.recreate("it has been emptied")
+            elif is_unavailable(error) and self._is_on_disk:
                 self._move_to_memory(error)
             else:
                 raise
@@ -146,46 +199,52 @@ class Database:
         return cursor
 
     def _has_been_emptied(self) -> bool:
-        """SQLite takes that for a new database, and only misses the tables."""
+        """Detect a file truncated to nothing, which SQLite reports only as a missing table."""
         self._current.rollback()
         return self.inspect("PRAGMA page_count") == [(0,)]
 
     def _move_to_memory(self, error: sqlite3.Error) -> None:
         self._disk.rollback()
         with suppress(OSError):
-            if not self.path.exists():  # SQLite can read a deleted file, but not beside a journal
+            # SQLite can still read a deleted file, but only if its journal is gone too.
+            if not self.path.exists():
                 Path(f"{self.path}-journal").unlink()
-        copy = sqlite3.connect(":memory:")
-        self._disk.backup(copy, progress=_give_up_if_busy)
-        self._current, self._look_at = copy, time.monotonic() + _LOOK_S
-        is_locked = _code(error) == sqlite3.SQLITE_BUSY
-        mend = "Close whatever has it open" if is_locked else "Make room there, or mend the disk"
+        self._work_from(self.copy_to_memory(), error)
+
+    def _work_from(self, copy: sqlite3.Connection, error: sqlite3.Error) -> None:
+        self._current, self._retry_at = copy, time.monotonic() + _MIN_RETRY_S
+        is_locked = _result_code(error) == sqlite3.SQLITE_BUSY
+        fix = "Close whatever has it open" if is_locked else "Free some space, or fix the disk"
         log.error(
             "Cannot write to %s (%s). Alerts and commands carry on from memory, "
             "but a restart would forget them. %s.",
-            *(self.path, error, mend),
+            self.path,
+            error,
+            fix,
         )
 
-    def _tend_reserve(self) -> None:
+    def _replenish_reserve(self) -> None:
         if self._reserve and self._is_on_disk:
-            self._reserve.tend(self._disk)
+            self._reserve.replenish(self._disk)
 
     def _recover_if_due(self) -> None:
-        if self.is_in_trouble and (began := time.monotonic()) >= self._look_at:
+        if self.is_degraded and (began := time.monotonic()) >= self._retry_at:
             if not self._is_on_disk:
                 self._write_back()
-            self._tend_reserve()
+            self._replenish_reserve()
             took_s = time.monotonic() - began
-            self._look_at = began + max(_LOOK_S, _TIMES_LONGER_BETWEEN_TRIES * took_s)
+            self._retry_at = began + max(_MIN_RETRY_S, _RETRY_PAUSE_FACTOR * took_s)
 
     def _write_back(self) -> bool:
+        """Try to copy the database from memory to disk, and return whether that worked."""
         try:
-            # A file that was deleted is made again. One that took its place is not ours to replace.
+            # A deleted file is created again. A different file that has taken its place, such as
+            # a restored backup, is never opened, so it is not overwritten.
             with suppress(FileExistsError):
                 self.path.touch(mode=0o600, exist_ok=False)
                 deleted, self._disk = self._disk, self._connect()
                 deleted.close()
-            self._current.backup(self._disk, progress=_give_up_if_busy)  # all of it, or none
+            self._current.backup(self._disk, progress=_give_up_if_busy)  # atomic
         except (sqlite3.Error, OSError):
             return False
         self._current.close()
@@ -194,22 +253,26 @@ class Database:
         return True
 
 
-def _set_aside(path: Path) -> Path:
+def rename_damaged(path: Path) -> Path:
+    """Rename a damaged database and its journal to an unused name, and return that name."""
     stem = f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
     names = (Path(f"{stem}-{number}") for number in count(1))
     aside = next(name for name in names if not name.exists())
     path.rename(aside)
-    for ending in ("-journal", "-wal"):  # left here, they would be taken for the new file's
-        companion = Path(f"{path}{ending}")
+    # If these files stayed, SQLite would apply them to the new database.
+    for suffix in ("-journal", "-wal"):
+        companion = Path(f"{path}{suffix}")
         with suppress(FileNotFoundError), companion.open("rb") as file:
             if any(file.read(1)):
-                companion.rename(f"{aside}{ending}")
-            else:  # it holds nothing but the reserve
+                companion.rename(f"{aside}{suffix}")
+            else:  # a journal that starts with a zero byte is only reserved space
                 companion.unlink()
     return aside
 
 
 def _give_up_if_busy(status: int, _left: int, _pages: int) -> None:
-    """Python would wait for ever for someone else's lock."""
+    """Abort a backup that meets another program's lock. Python would wait forever."""
     if status in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-        raise sqlite3.OperationalError("database is locked")
+        error = sqlite3.OperationalError("database is locked")
+        error.sqlite_errorcode = sqlite3.SQLITE_BUSY  # so that a lock is not mistaken for damage
+        raise error

@@ -1,4 +1,4 @@
-"""Locking the state folder, and opening its database."""
+"""Locks the state folder, and opens, checks and upgrades its database."""
 
 import fcntl
 import logging
@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from bot.store.connection import Database, is_out_of_reach
+from bot.store.connection import ALL_IS_LOST, Database, is_unavailable
 from bot.store.reserve import NO_ROOM, write_error
-from bot.store.schema import latest_version, upgrade_from
+from bot.store.schema import latest_version, schema_at, upgrade_from
 
 log = logging.getLogger(__name__)
 
@@ -21,31 +21,47 @@ _COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.na
 
 
 class StateError(Exception):
-    """The state folder cannot be used. The text says why and how to mend it."""
+    """The state folder cannot be used. The message gives the cause and the fix."""
 
 
 @contextmanager
 def open_database(state_dir: Path) -> Iterator[Database]:
-    """The database, brought up to date, with the folder locked against a second bot."""
+    """Lock the state folder, and open and upgrade its database. No row is checked."""
+    with open_without_upgrading(state_dir) as database:
+        if stored_version(database) < latest_version():
+            upgraded = database.copy_to_memory()
+            try:
+                upgrade(upgraded, database.path)
+            except StateError:
+                upgraded.close()
+                raise
+            database.replace_contents(upgraded)
+        yield database
+
+
+@contextmanager
+def open_without_upgrading(state_dir: Path) -> Iterator[Database]:
+    """Lock the state folder and open its database, which is sound but may be of an old version."""
     path = state_dir / DATABASE
     with _locked(state_dir):
         _create(path)
         with closing(Database(path)) as database:
             with setting_aside_if_damaged(database):
                 _check(database)
-                _upgrade(database)
+                if database.inspect("PRAGMA page_count") == [(0,)]:  # a new file
+                    database.executescript(upgrade_from(0))
             yield database
 
 
 def _unwritable(path: Path, reason: str | None) -> StateError:
     return StateError(
-        f"Cannot write to {path}: {reason}. "
-        "Mend that, or set server.state_dir to a folder of yours."
+        f"Cannot write to {path}: {reason}. Fix that, or set server.state_dir to a folder of yours."
     )
 
 
 @contextmanager
 def _locked(state_dir: Path) -> Iterator[None]:
+    """Create the state folder if necessary, and lock it against a second bot."""
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (state_dir / "bot.lock").open("a")
@@ -67,7 +83,7 @@ def _locked(state_dir: Path) -> Iterator[None]:
 
 
 def _create(path: Path) -> None:
-    """A full disk is carried on with. One that will never take a write is refused."""
+    """Create the file if it is missing. A full disk is tolerated; any other write error is not."""
     if (refusal := write_error(path.parent)) and refusal.errno not in NO_ROOM:
         raise _unwritable(path.parent, refusal.strerror)
     try:
@@ -80,52 +96,61 @@ def _create(path: Path) -> None:
 
 @contextmanager
 def setting_aside_if_damaged(database: Database) -> Iterator[None]:
-    """If what the block reads makes no sense, an empty database takes the file's place."""
+    """Replace the file with an empty database if the block fails to read it.
+
+    Raises `StateError` instead if the file is only unavailable, for example locked.
+    """
     path = database.path
     try:
         yield
     except (sqlite3.Error, ValueError) as error:
-        if is_out_of_reach(error):
+        if is_unavailable(error):
             raise StateError(
                 f"Cannot use {path}: {error}. Check its disk, and close whatever has it open."
             ) from None
-        # A validation error would quote the row.
+        # A validation error is not logged, because its text quotes the row.
         damage = "a row cannot be read" if isinstance(error, ValueError) else str(error)
-        try:
-            database.start_afresh(damage)
-        except OSError as failure:
-            raise StateError(
-                f"{path} is damaged ({damage}), and cannot be replaced: {failure.strerror}. "
-                "Move it aside to start afresh."
-            ) from None
+        set_aside(database, damage)
 
 
-def _version(database: Database) -> int:
+def set_aside(database: Database, damage: str, consequence: str = ALL_IS_LOST) -> None:
+    """Rename the damaged file and start an empty database. Raises `StateError` if that fails."""
+    try:
+        database.recreate(damage, consequence)
+    except OSError as failure:
+        raise StateError(
+            f"{database.path} is damaged ({damage}), and cannot be replaced: {failure.strerror}. "
+            "Move it aside to start afresh."
+        ) from None
+
+
+def stored_version(database: Database) -> int:
     return int(database.inspect("PRAGMA user_version")[0][0])
 
 
-def _check(database: Database) -> None:
-    if _version(database) > latest_version():
-        return  # what is sound in a later release is not ours to judge
-    if _version(database) < 0 or database.inspect("PRAGMA integrity_check(1)") != [("ok",)]:
-        raise sqlite3.DatabaseError("it fails SQLite's integrity check")
-
-
-def _upgrade(database: Database) -> None:
-    path = database.path
-    if (version := _version(database)) > latest_version():
+def upgrade(copy: sqlite3.Connection, path: Path) -> None:
+    """Apply the missing migrations to a copy of the file at `path`. Raises `StateError`."""
+    (version,) = copy.execute("PRAGMA user_version").fetchone()
+    try:
+        copy.executescript(upgrade_from(version))
+    except sqlite3.Error as error:
         raise StateError(
-            f"{path} was written by a later gpuward, and is left untouched. Upgrade gpuward."
+            f"Cannot upgrade {path} from version {version}: {error}. It is left untouched. "
+            "Go back to the release that wrote it, or move it aside to start afresh."
+        ) from None
+
+
+def _check(database: Database) -> None:
+    """Raise `StateError` if the file is too new, and `sqlite3.Error` if it is damaged."""
+    version = stored_version(database)
+    if version > latest_version():  # checked first: a later schema would look like damage
+        raise StateError(
+            f"{database.path} was written by a later gpuward, and is left untouched. "
+            "Upgrade gpuward."
         )
-    if version < latest_version():
-        try:
-            database.executescript(upgrade_from(version))
-        except sqlite3.Error as error:
-            raise StateError(
-                f"Cannot upgrade {path} from version {version}: {error}. It is left untouched. "
-                "Go back to the release that wrote it, or move it aside to start afresh."
-            ) from None
+    if version < 0 or database.inspect("PRAGMA integrity_check(1)") != [("ok",)]:
+        raise sqlite3.DatabaseError("it fails SQLite's integrity check")
     with closing(sqlite3.connect(":memory:")) as model:
-        model.executescript(upgrade_from(0))
+        model.executescript(schema_at(version))
         if not set(model.execute(_COLUMNS)) <= set(database.inspect(_COLUMNS)):
             raise sqlite3.DatabaseError("a table or a column is missing")

@@ -1,4 +1,4 @@
-"""Writing events to a file, for replay."""
+"""Records events to a file, for `gpuward replay`."""
 
 import json
 import logging
@@ -7,24 +7,29 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from collectors.common.settings import ConfigError
 from collectors.events import Event
-from collectors.settings import ConfigError
 
 log = logging.getLogger(__name__)
 
-# Before this line nobody was listening, so the gap is no node's silence.
+# The type of the line that marks each start of the bot. The bot was not listening before that line,
+# so a replay must not count the gap as the nodes' silence.
 STARTED = "recording_started"
 
 
 class Recorder:
+    """Appends events to a JSON Lines file. After a write error, it logs once and stops."""
+
     def __init__(self, path: Path, now: float) -> None:
         try:
             handle = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         except OSError as error:
             raise ConfigError(f"--record: cannot write to {path}: {error.strerror}.") from None
-        self._path, self._file, self._failed = path, os.fdopen(handle, "w", encoding="utf-8"), False
-        # A crash may have left half a line.
-        separator = "\n" * bool(os.fstat(handle).st_size)
+        self._path = path
+        self._file = os.fdopen(handle, "w", encoding="utf-8")
+        self._failed = False
+        # A crash may have left half a line, so start on a new line.
+        separator = "\n" if os.fstat(handle).st_size else ""
         self._append(f"{separator}{json.dumps({'type': STARTED, 'time': now, 'node': '-'})}\n")
 
     def write(self, events: Iterable[Event]) -> None:

@@ -1,15 +1,21 @@
-"""Storing the cluster a few nodes at a time, so that a large one never holds up the loop."""
+"""Stores the cluster a few nodes at a time, so that a large one never blocks the event loop."""
 
 from bot.state.cluster import Cluster
 from bot.store.records import Store
-from collectors.units import HOUR
+from collectors.common.units import HOUR
 
 _ROUND_S = 30.0
 _NODES_AT_ONCE = 32
-_BETWEEN_PARTS_S = 0.9  # a round of over 1,024 nodes takes longer, so the writes do not grow
+# This caps the rate of writes. Above about 1,024 nodes, a round takes longer than `_ROUND_S`.
+_BETWEEN_PARTS_S = 0.9
+# A crash loses what was learnt since the last round. From about 6,400 nodes, parts follow each
+# other sooner, so that a round takes no longer than this.
+_MAX_ROUND_S = 180.0
 
 
 class Snapshots:
+    """The schedule that stores every node and its runs once per round, in small parts."""
+
     def __init__(self, store: Store, cluster: Cluster, now: float) -> None:
         self._store, self._cluster = store, cluster
         self._waiting: list[str] = []  # the nodes that this round has not reached
@@ -17,10 +23,11 @@ class Snapshots:
         self._expire_at = now
 
     def store_part(self, now: float) -> None:
-        """Call it from `due_at` on. A part that fails is tried again."""
-        self.due_at = now + _BETWEEN_PARTS_S
+        """Store the next few nodes. Call this from `due_at` on; a failed part is retried."""
+        parts = max(1, len(self._cluster.nodes) / _NODES_AT_ONCE)
+        self.due_at = now + min(_BETWEEN_PARTS_S, _MAX_ROUND_S / parts)
         if not self._waiting:
-            self._store.tidy(self._cluster)
+            self._store.prune(self._cluster)
             if now >= self._expire_at:
                 self._store.expire(now)
                 self._expire_at = now + HOUR
@@ -29,3 +36,9 @@ class Snapshots:
         del self._waiting[:_NODES_AT_ONCE]
         if not self._waiting:
             self.due_at = max(self.due_at, self._round_at)
+
+    def store_all(self, now: float) -> None:
+        """Store everything at shutdown, starting with the nodes that were stored longest ago."""
+        nodes = self._cluster.nodes
+        names = dict.fromkeys([*(name for name in self._waiting if name in nodes), *nodes])
+        self._store.save_all(self._cluster, list(names), now)

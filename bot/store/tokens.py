@@ -1,4 +1,4 @@
-"""The tokens that the bot makes for itself."""
+"""Generates and keeps the bot's access tokens, when the configuration sets none."""
 
 import os
 import secrets
@@ -8,7 +8,7 @@ from bot.store.database import StateError
 
 
 def stored_token(state_dir: Path, name: str) -> str:
-    """A secret that is generated on first use, and kept in a file that only we can read."""
+    """Return the named token. It is generated on first use, in a file private to this user."""
     path = state_dir / name
     try:
         if not path.exists() or not path.read_text().strip():
@@ -18,5 +18,5 @@ def stored_token(state_dir: Path, name: str) -> str:
         return path.read_text().strip()
     except OSError as error:
         raise StateError(
-            f"Cannot keep a token in {path}: {error.strerror}. Mend that, or set server.{name}."
+            f"Cannot keep a token in {path}: {error.strerror}. Fix that, or set server.{name}."
         ) from None

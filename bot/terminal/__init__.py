@@ -1,1 +1,1 @@
-"""The terminal as the chat."""
+"""The terminal in place of Slack: prints notices and takes typed commands."""

@@ -1,18 +1,21 @@
-"""Room for the next checkpoint."""
+"""Measures the disk space that is left for the next checkpoint."""
 
 import os
 from pathlib import Path
 
 
 def free_bytes(folder: Path) -> int | None:
-    """What an ordinary user may still write there. The folder need not exist yet."""
+    """Return how many bytes a user other than root may still write there, or None if unknown.
+
+    The folder need not exist yet: its nearest existing parent is measured.
+    """
     for path in (folder, *folder.parents):
         try:
-            about = os.statvfs(path)
+            stats = os.statvfs(path)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except (OSError, ValueError):
             return None
         # Some FUSE file systems report no size at all, which does not mean that they are full.
-        return about.f_bavail * about.f_frsize if about.f_blocks else None
+        return stats.f_bavail * stats.f_frsize if stats.f_blocks else None
     return None

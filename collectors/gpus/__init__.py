@@ -1,1 +1,1 @@
-"""Reading GPUs."""
+"""Samples this node's GPUs through NVML."""

@@ -1,1 +1,1 @@
-"""The machine itself: its processes, its users' files, and their secrets."""
+"""Gives access to the local machine: its processes, its users' files and child processes."""

@@ -1,4 +1,7 @@
-"""Opening users' files. Call these in a `Lane` that has the owner's rights."""
+"""Opens users' files safely, and translates paths from inside containers.
+
+Call these functions in a `Lane` that has the owner's rights.
+"""
 
 import ctypes
 import errno
@@ -15,14 +18,18 @@ from pathlib import Path
 
 from collectors.host.processes import read_link, read_proc, read_process
 
-_MOST_LINKS = 40
+_MAX_SYMLINKS = 40  # the kernel's own limit for one path
 
-_AT_FDCWD, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET = -100, 0x800, 256, 80
+# From statx(2).
+_AT_FDCWD = -100
+_STATX_BTIME = 0x800
+_STATX_BYTES = 256  # the size of `struct statx`
+_BTIME_OFFSET = 80  # of `stx_btime` in that struct
 
 
 def open_regular(path: str | Path) -> FileIO:
     """Open a regular file. Pipes, terminals and devices are refused without being opened."""
-    # Opening a FIFO would release its writer, so the type is checked on a bare handle.
+    # Opening a FIFO would unblock its writer, so the type is checked on an O_PATH descriptor.
     handle = os.open(path, os.O_PATH)
     try:
         if not stat.S_ISREG(os.fstat(handle).st_mode):
@@ -33,7 +40,7 @@ def open_regular(path: str | Path) -> FileIO:
 
 
 def read_whole(path: str | Path, most_bytes: int) -> bytes | None:
-    """None if the file is missing, unreadable, not regular or too large."""
+    """Return a file's content, or None if it is missing, unreadable, not regular or too large."""
     try:
         with open_regular(path) as file:
             size = os.fstat(file.fileno()).st_size
@@ -43,35 +50,40 @@ def read_whole(path: str | Path, most_bytes: int) -> bytes | None:
 
 
 def as_seen_by(pid: int, path: str) -> Path | None:
-    """Our name for a path that a process names, which differs if it is in a container.
+    """Translate a path that process `pid` uses into a path that this process can open.
 
-    The path need not exist yet. None if the process has gone, or its view is not ours to see.
+    The two differ if the process is in a container or a chroot. The path need not exist yet.
+    Returns None if the process has ended, or if its file system cannot be inspected.
     """
     if (root := read_link(pid, "root")) is None:
-        same_view = read_proc(pid, "mountinfo") == read_proc(os.getpid(), "mountinfo")
-        return Path(os.path.normpath(path)) if same_view and path.startswith("/") else None
-    if root == "/" and (plain := _in_our_own_view(pid, path)):
+        same_mounts = read_proc(pid, "mountinfo") == read_proc(os.getpid(), "mountinfo")
+        return Path(os.path.normpath(path)) if same_mounts and path.startswith("/") else None
+    if root == "/" and (plain := _path_if_same_mounts(pid, path)):
         return plain
-    door = Path(f"/proc/{pid}/root")
-    named = _absolute(pid, path, door, root)
-    if named is None or (inside := _resolve(door, named)) is None:
+    proc_root = Path(f"/proc/{pid}/root")
+    named = _absolute(pid, path, proc_root, root)
+    if named is None or (inside := _resolve(proc_root, named)) is None:
         return None
-    through = door / inside.relative_to("/")
-    anchor = next((each for each in (through, *through.parents) if _exists(each)), through)
-    if not anchor.is_relative_to(door):
+    via_proc = proc_root / inside.relative_to("/")
+    existing = next(filter(_exists, (via_proc, *via_proc.parents)), via_proc)
+    if not existing.is_relative_to(proc_root):
         return None
-    unmade = len(through.relative_to(anchor).parts)
-    # A name of our own outlives the container, and is the one people can use.
+    missing_depth = len(via_proc.relative_to(existing).parts)
+    # Prefer a host path to one under /proc/PID/root: it outlives the container, and people can
+    # use it. A candidate is right if it leads to the same existing file or ancestor folder.
     likely = Path(os.path.normpath(named)), root / inside.relative_to("/")
-    for candidate in chain(likely, _through_mounts(pid, inside)):
+    for candidate in chain(likely, _host_paths_by_mount(pid, inside)):
         with suppress(OSError, IndexError):
-            if (candidate, *candidate.parents)[unmade].samefile(anchor):
+            if (candidate, *candidate.parents)[missing_depth].samefile(existing):
                 return candidate
-    return through
+    return via_proc
 
 
-def _in_our_own_view(pid: int, path: str) -> Path | None:
-    """The usual case, and the quick one: it shares our mounts, and the path has no links."""
+def _path_if_same_mounts(pid: int, path: str) -> Path | None:
+    """Return the path if the process shares this one's mounts and the path has no symlinks.
+
+    This is the usual case, and the fast one.
+    """
     mounts = read_link(pid, "ns/mnt")
     if mounts is None or mounts != read_link(os.getpid(), "ns/mnt"):
         return None
@@ -83,16 +95,20 @@ def _in_our_own_view(pid: int, path: str) -> Path | None:
 
 
 def _exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110 (pathlib's raises at a folder we may not enter)
+    return os.path.exists(path)  # noqa: PTH110 (Path.exists raises if permission is denied)
 
 
-def _absolute(pid: int, path: str, door: Path, root: str) -> Path | None:
-    """The path from the process's own root. /proc names a chroot's files from ours."""
+def _absolute(pid: int, path: str, proc_root: Path, root: str) -> Path | None:
+    """Return the path as an absolute path from the process's own root, or None.
+
+    /proc shows the files of a chrooted process with the chroot's prefix, which is removed here.
+    """
     named = Path(path)
     if named.is_absolute():
-        from_proc = named.is_relative_to(root) and not _exists(Path(f"{door}{named}"))
+        from_proc = named.is_relative_to(root) and not _exists(Path(f"{proc_root}{named}"))
         return "/" / named.relative_to(root) if from_proc else named
-    # No shell expands `--output_dir=~/out`. Most trainers do; the rest make a folder named `~`.
+    # Shells do not expand the tilde in `--output_dir=~/out`. Most trainers expand it themselves,
+    # and the rest create a folder named `~`.
     if named.parts[:1] == ("~",) and not _exists(Path(f"/proc/{pid}/cwd/{named}")):
         process = read_process(pid)
         if process and (home := process.environ.get("HOME", "")).startswith("/"):
@@ -103,37 +119,45 @@ def _absolute(pid: int, path: str, door: Path, root: str) -> Path | None:
     return "/" / Path(cwd).relative_to(root) / named
 
 
-def _resolve(door: Path, named: Path) -> Path | None:
-    """Follow links as the process would: the kernel would start an absolute one at our root."""
-    resolved, waiting, links = Path("/"), list(reversed(named.parts)), 0
-    while waiting and links <= _MOST_LINKS:
-        part = waiting.pop()
+def _resolve(proc_root: Path, named: Path) -> Path | None:
+    """Resolve symlinks as the process would, or return None if there are too many.
+
+    The kernel would resolve an absolute symlink from this process's root instead.
+    """
+    resolved = Path("/")
+    remaining = list(reversed(named.parts))
+    links = 0
+    while remaining and links <= _MAX_SYMLINKS:
+        part = remaining.pop()
         if part.startswith("/") or part == "..":
             resolved = resolved.parent if part == ".." else Path("/")
             continue
         try:
-            waiting += reversed(Path(f"{door}{resolved / part}").readlink().parts)
+            remaining += reversed(Path(f"{proc_root}{resolved / part}").readlink().parts)
             links += 1
         except OSError:
             resolved /= part
-    return None if waiting else resolved
+    return None if remaining else resolved
 
 
 @dataclass(frozen=True)
 class _Mount:
+    """One line of /proc/PID/mountinfo."""
+
     device: str
     root: Path  # the part of the device that is mounted
     point: Path
 
 
-def _through_mounts(pid: int, inside: Path) -> Iterator[Path]:
-    holding = [mount for mount in _mounts(pid) if inside.is_relative_to(mount.point)]
-    if not holding:
+def _host_paths_by_mount(pid: int, inside: Path) -> Iterator[Path]:
+    """Yield this process's paths to `inside`, through other mounts of the same device."""
+    containing = [mount for mount in _mounts(pid) if inside.is_relative_to(mount.point)]
+    if not containing:
         return
-    theirs = max(reversed(holding), key=lambda mount: len(mount.point.parts))
-    on_device = theirs.root / inside.relative_to(theirs.point)
+    process_mount = max(reversed(containing), key=lambda mount: len(mount.point.parts))
+    on_device = process_mount.root / inside.relative_to(process_mount.point)
     for mount in _mounts(os.getpid()):
-        if mount.device == theirs.device and on_device.is_relative_to(mount.root):
+        if mount.device == process_mount.device and on_device.is_relative_to(mount.root):
             yield mount.point / on_device.relative_to(mount.root)
 
 
@@ -146,16 +170,19 @@ def _mounts(pid: int) -> list[_Mount]:
 
 
 def printable(path: str | Path) -> str:
-    """File names are bytes. Those that are not UTF-8 would break JSON."""
+    """Return the path with any bytes that are not UTF-8 replaced, since they would break JSON."""
     return os.fsencode(path).decode(errors="replace")
 
 
-def born_at(path: Path) -> float | None:
-    """When a file was created, where its file system says. Python's `stat` does not ask."""
+def creation_time(path: Path) -> float | None:
+    """Return when a file was created, or None if its file system does not record that.
+
+    Python's `os.stat` lacks the creation time on Linux, so this calls statx.
+    """
     answer = ctypes.create_string_buffer(_STATX_BYTES)
     statx = getattr(ctypes.CDLL(None), "statx", None)
     if statx is None or statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, answer) != 0:
         return None
-    (given,) = struct.unpack_from("I", answer)
+    (returned_fields,) = struct.unpack_from("I", answer)
     seconds, nanoseconds = struct.unpack_from("qI", answer, _BTIME_OFFSET)
-    return seconds + nanoseconds / 1e9 if given & _STATX_BTIME and seconds else None
+    return seconds + nanoseconds / 1e9 if returned_fields & _STATX_BTIME and seconds else None

@@ -1,4 +1,4 @@
-"""The two ends of a link."""
+"""The interfaces through which a collector and the bot use a link."""
 
 import uuid
 from collections.abc import Awaitable, Callable
@@ -9,30 +9,39 @@ from collectors.events import Event
 from collectors.requests import Answer, Request
 
 Publish = Callable[[Event], Awaitable[None]]
-"""Takes a collector's event towards the bot."""
+"""A function that sends a collector's event to the bot."""
 
 Ask = Callable[[Request], Awaitable[Answer]]
-"""Takes the bot's request to one collector, and brings back the answer."""
+"""A function that gives the bot's request to one collector, and returns the answer."""
 
 
 def numbered(publish: Publish) -> Publish:
-    """The link to a bot in the same process. Like the others, it numbers what it carries."""
-    stream, numbers = uuid.uuid4().hex, count()
-    return lambda event: publish(event.model_copy(update={"stream": stream, "seq": next(numbers)}))
+    """Wrap `publish` so that it sets each event's `stream` and `seq`, as every link does.
+
+    This serves as the link of a collector that runs inside the bot's process.
+    """
+    stream, seqs = uuid.uuid4().hex, count()
+    return lambda event: publish(event.model_copy(update={"stream": stream, "seq": next(seqs)}))
 
 
-class TurnedAwayError(Exception):
-    """The bot will not have this collector. The text says why and how to mend it."""
+class LinkRejectedError(Exception):
+    """The bot has rejected this collector. The message gives the cause and the fix."""
 
 
 class Link(Protocol):
-    """A collector's way to a bot on another machine. All its times are on the node's clock."""
+    """A collector's connection to a bot on another machine.
+
+    The collector sees every time on the node's own clock. The link converts to and from the bot's.
+    """
 
     async def publish(self, event: Event) -> None:
-        """Never waits for the network."""
+        """Queue the event for sending. This never waits for the network."""
 
     async def run(self, answer: Ask) -> None:
-        """Stay connected until cancelled. Raises `ConfigError` or `TurnedAwayError`."""
+        """Send events and pass requests to `answer`, reconnecting as needed, until cancelled.
+
+        Raises `ConfigError` or `LinkRejectedError` when retrying cannot help.
+        """
 
     async def flush(self) -> None:
-        """Wait until the bot has all that was published, or is out of reach."""
+        """Wait until every published event has been acknowledged, or the link is down."""

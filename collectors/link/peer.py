@@ -1,4 +1,4 @@
-"""What the bot's end of any link to another machine does."""
+"""The bot's side of a link to one collector, shared by the WebSocket and NATS."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,68 +8,84 @@ from itertools import count
 from collectors.link.frames import Call, Hello, Result
 from collectors.requests import Answer, Request
 
-UNREADABLE = "The bot cannot read this collector. Install the same release on both."
-_ALIVE_S = 3.0
-_RENAME = "give this one another collector.node"
+BAD_HELLO_TEXT = "The bot cannot read this collector's messages. Install the same release on both."
+_LIVENESS_TIMEOUT_S = 3.0
+_RENAME_HINT = "give this one another collector.node"
 
 
 class Peer:
-    """One collector, as the bot sees it. `send` raises `OSError` if its connection has broken."""
+    """The bot's handle on one connected collector: it sends calls and pairs them with results.
+
+    `send` must raise `OSError` if the connection has broken.
+    """
 
     def __init__(self, hello: Hello, send: Callable[[Call], Awaitable[None]]) -> None:
         self.hello, self._send = hello, send
-        self._numbers = count()
-        self._calls: dict[int, asyncio.Future[Result | None]] = {}
+        self._call_numbers = count()
+        self._pending_calls: dict[int, asyncio.Future[Result | None]] = {}
 
     async def ask(self, request: Request) -> Answer:
+        """Send a request and wait for its answer. The caller must apply its own timeout."""
         result = await self._call(request)
         if result is None or result.answer is None:
             return Answer(id=request.id, failure="the connection to its collector broke")
         return result.answer
 
     def take(self, result: Result) -> None:
-        call = self._calls.get(result.number)
+        """Pass a received result to the call that is waiting for it, if there still is one."""
+        call = self._pending_calls.get(result.number)
         if call and not call.done():
             call.set_result(result)
 
     def drop(self) -> None:
-        for call in self._calls.values():
+        """Fail every pending call, because the connection is being given up."""
+        for call in self._pending_calls.values():
             if not call.done():
                 call.set_result(None)
 
-    async def objection_to(self, rival: Hello) -> str | None:
-        """A collector that was killed, or lost its power, may seem to hold its name still."""
+    async def refusal_reason(self, rival: Hello) -> str | None:
+        """Return why the sender of `rival` may not take this peer's node name, or None if it may.
+
+        A collector that was killed or lost power can still look connected. So this peer keeps the
+        name only if it answers a call. A hello with the same stream is this peer reconnecting.
+        """
         with suppress(TimeoutError):
-            async with asyncio.timeout(_ALIVE_S):
+            async with asyncio.timeout(_LIVENESS_TIMEOUT_S):
                 if rival.stream != self.hello.stream and await self._call(None):
                     return (
                         f"The name {rival.node} is taken by another collector, "
-                        f"{self.hello.process}. Stop that one, or {_RENAME}."
+                        f"{self.hello.process}. Stop that one, or {_RENAME_HINT}."
                     )
         return None
 
     async def _call(self, request: Request | None) -> Result | None:
-        call = Call(number=next(self._numbers), request=request and request.model_dump(mode="json"))
-        self._calls[call.number] = asyncio.get_running_loop().create_future()
+        """Send a call and wait for its result. Returns None if the connection breaks."""
+        fields = None if request is None else request.model_dump(mode="json")
+        call = Call(number=next(self._call_numbers), request=fields)
+        self._pending_calls[call.number] = asyncio.get_running_loop().create_future()
         try:
             await self._send(call)
-            return await self._calls[call.number]
+            return await self._pending_calls[call.number]
         except OSError:
             return None
         finally:
-            del self._calls[call.number]
+            del self._pending_calls[call.number]
 
 
-def bots_objection(node: str, *, attached: bool, source: str | None) -> str | None:
-    """To a name that no collector on this link holds."""
+def name_conflict(node: str, *, attached: bool, source: str | None) -> str | None:
+    """Return why a collector may not use a node name that is free on its own link, or None.
+
+    `attached` is whether the bot has a collector of that name by some other route. `source` is
+    where the node's events come from, if the bot knows the node.
+    """
     if attached:
         return (
             f"The name {node} is taken by the bot's own collector, or by one on its other link. "
-            f"Stop that one (for its own, set collector.enabled = false), or {_RENAME}."
+            f"Stop that one (for its own, set collector.enabled = false), or {_RENAME_HINT}."
         )
     if source == "ssh":
         return (
             f"The name {node} is taken by a host that the bot reads through ssh. "
-            f"Take it out of the bot's ssh.hosts, or {_RENAME}."
+            f"Take it out of the bot's ssh.hosts, or {_RENAME_HINT}."
         )
     return None

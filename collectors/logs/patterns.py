@@ -1,4 +1,7 @@
-"""Users' own regular expressions, for logs that the general reader misses."""
+r"""Applies users' own regular expressions, for logs that the built-in parser misreads.
+
+For example, `objective (?P<loss>\S+)` reads the loss from `step 10 objective 0.5`.
+"""
 
 import time
 from collections.abc import Sequence
@@ -7,14 +10,15 @@ from contextlib import suppress
 import regex
 
 GROUPS = ("step", "total_steps", "epoch", "loss", "epoch_seconds")
-_TIMEOUT_S = 0.1
-# A pattern that is always just inside the timeout would still swamp a poll.
+_TIMEOUT_S = 0.1  # for one pattern on one line
+# A pattern that always finishes just inside the timeout would still make polls too slow. So each
+# pattern has an allowance per line, and is dropped once its accumulated overrun passes a limit.
 _ALLOWED_PER_LINE_S = 0.002
-_MOST_OVERRUN_S = 0.2
+_MAX_OVERRUN_S = 0.2
 
 
 def check_pattern(pattern: str) -> None:
-    """Raise ValueError, with the cause and the mend, if the pattern cannot be used."""
+    """Raise ValueError, with the cause and the fix, if the pattern cannot be used."""
     _compile(pattern)
 
 
@@ -43,6 +47,8 @@ def _compile(pattern: str) -> regex.Pattern[str]:
 
 
 class UserPatterns:
+    """A user's compiled patterns. Invalid and slow ones are dropped and listed in `problems`."""
+
     def __init__(self, patterns: Sequence[str]) -> None:
         self.problems: list[str] = []
         self._overrun_s: dict[regex.Pattern[str], float] = {}
@@ -52,8 +58,12 @@ class UserPatterns:
             except ValueError as error:
                 self.problems.append(str(error))
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self._overrun_s)
+
     def search(self, line: str) -> dict[str, str]:
-        """The text of each named group. An earlier pattern wins over a later one."""
+        """Return the text of each named group that matched. An earlier pattern wins."""
         found: dict[str, str] = {}
         for pattern, overrun_s in list(self._overrun_s.items()):
             started = time.thread_time()
@@ -62,8 +72,9 @@ class UserPatterns:
                     found = {name: text for name, text in match.groupdict().items() if text} | found
             spent_s = time.thread_time() - started
             self._overrun_s[pattern] = max(0.0, overrun_s + spent_s - _ALLOWED_PER_LINE_S)
-            # The timeout counts other threads' time too, so it alone does not condemn a pattern.
-            if spent_s > _TIMEOUT_S / 2 or self._overrun_s[pattern] > _MOST_OVERRUN_S:
+            # The regex timeout also counts other threads' time, so a timeout does not prove that
+            # the pattern is slow. This thread's CPU time decides.
+            if spent_s > _TIMEOUT_S / 2 or self._overrun_s[pattern] > _MAX_OVERRUN_S:
                 del self._overrun_s[pattern]
                 self.problems.append(
                     f"The log pattern `{pattern.pattern}` was too slow and is no longer used. "

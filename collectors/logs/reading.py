@@ -1,4 +1,4 @@
-"""What a log says, whichever trainer wrote it."""
+"""Defines the result of reading a log, which has the same shape for every trainer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,30 +7,52 @@ from typing import Literal
 FaultKind = Literal[
     "cuda_oom", "nccl", "cuda_error", "host_oom", "time_limit", "disk_full", "traceback"
 ]
+StopCause = Literal[
+    "requeued", "time_limit", "preempted", "node_failure", "job_cancelled", "ctrl_c", "signal"
+]
 Trainer = Literal["huggingface", "lightning"]
 
-MOST_EPOCH_TIMES = 2000
-MOST_METRICS = 8
+MAX_EPOCH_TIMES = 2000
+MAX_METRICS = 8
 
 
 @dataclass(frozen=True)
 class Fault:
+    """An error that a log reported."""
+
     kind: FaultKind
-    text: str  # one masked line of at most 300 characters
+    text: str  # one line of at most 300 characters, with secrets masked
+    # Its traceback shows that nothing caught it. Only `python -m` leaves such a mark.
+    uncaught: bool = field(default=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A log's report that its run was told to stop."""
+
+    cause: StopCause
+    text: str  # as in `Fault`
+
+    @property
+    def by_scheduler(self) -> bool:
+        return self.cause not in ("ctrl_c", "signal")
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """What progress has cleared. It may have been old lines, flushed as the run exited."""
+    """An error or interruption that was cleared because progress followed it in the log.
 
-    number: int  # tells it from an earlier one with the same error
+    It is kept because that progress may have been old lines, flushed as the run exited.
+    """
+
+    number: int  # counts up, so that two recoveries from the same error differ
     error: Fault | None
     interrupted: bool
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The latest that a log says. None is unknown."""
+    """The latest state of a training according to its log. None means unknown."""
 
     step: int | None = None
     total_steps: int | None = None
@@ -38,16 +60,23 @@ class Reading:
     epoch: float | None = None
     total_epochs: int | None = None
     loss: float | None = None  # the training loss; may be NaN or infinite
-    bad_losses: int = 0  # the latest losses in a row that were
+    bad_losses: int = 0  # how many of the latest losses in a row were NaN or infinite
     epoch_times: tuple[tuple[float, float], ...] = ()  # the latest (epoch, seconds) pairs
     error: Fault | None = None  # the first real error since the last progress
-    interrupted: bool = False  # told to stop since the last progress
-    recovery: Recovery | None = None  # the latest, unless more followed than a buffer holds
+    interrupted: bool = False  # the run was signalled to stop since the last progress
+    # The latest recovery. It is dropped once more progress has followed than an output buffer could
+    # have held.
+    recovery: Recovery | None = None
     finished: bool = False  # training reached its end
     more_to_come: bool = False  # another fold or stage follows, so a last step is not the end
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)  # evaluation and final results
     side_work: int = 0  # rises when an evaluation, or any other counter but training's, advances
     trainer: Trainer | None = None
+    loss_printed_as_zero: bool = False  # `loss` is NaN, although the log gives it as 0
+    # The latest request to stop. Progress does not clear it, as a run may train on for a while.
+    stop: Stop | None = None
+    # The latest lines that could explain an exit, oldest first. Their secrets are not masked.
+    messages: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def shows_progress(self) -> bool:
@@ -55,7 +84,10 @@ class Reading:
 
 
 def latest_metrics(known: Mapping[str, float], new: Mapping[str, float]) -> dict[str, float]:
-    """Of a long report the first few are kept, since the main figures come first."""
-    fresh = list(new.items())[:MOST_METRICS]
+    """Merge `new` into `known`, and keep the latest `MAX_METRICS`.
+
+    If `new` alone has too many, its first entries are kept, since reports put the main ones first.
+    """
+    fresh = list(new.items())[:MAX_METRICS]
     older = [pair for pair in known.items() if pair[0] not in new]
-    return dict([*older, *fresh][-MOST_METRICS:])
+    return dict([*older, *fresh][-MAX_METRICS:])

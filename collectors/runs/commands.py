@@ -1,4 +1,4 @@
-"""What a process's command line says about it."""
+"""Classifies a process by its command line and environment: launcher, shell, rank and so on."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -8,73 +8,119 @@ from typing import NamedTuple
 from collectors.host.processes import Process, read_link
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*\w?")
-# Short flags can be joined, and so can the value of the last: `-uc CODE`, `-mtrain`.
-_ANY_PYTHON = re.compile(r"i?python|pypy|pt_|\w+::")  # also as its libraries retitle it
-_DESKTOP_PROGRAM_MIB = 1024
+# Also matches the titles that libraries give to Python processes, such as `pt_main` and `ray::`.
+_ANY_PYTHON = re.compile(r"i?python|pypy|pt_|\w+::")
+_MAX_DESKTOP_PROGRAM_MIB = 1024  # of GPU memory
+# Python's short flags can be joined, and the last can have its value attached: `-uc CODE`,
+# `-mtrain`. The groups are the plain flags, the flag that takes a value, and the attached value.
 _PYTHON_FLAGS = re.compile(r"-([a-zA-Z]*?)(?:([cmWX])(.*))?", re.DOTALL)
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish", "ash"})
 _WRAPPERS = frozenset({"time", "timeout", "uv", "conda", "pixi", "nsys"})
 _LAUNCHERS = frozenset(
     {
-        *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
-        *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
-        *("deepspeed", "ds", "deepspeed.launcher.launch", "horovodrun"),
-        *("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun"),
-        *("mpirun.openmpi", "mpiexec.openmpi", "mpirun.mpich", "mpiexec.mpich"),
-        *("orted", "prted", "hydra_pmi_proxy"),
+        "torchrun",
+        "torch.distributed.run",
+        "torch.distributed.launch",
+        "accelerate",
+        "accelerate-launch",
+        "accelerate.commands.launch",
+        "deepspeed",
+        "ds",
+        "deepspeed.launcher.launch",
+        "horovodrun",
+        # MPI's launchers
+        "mpirun",
+        "mpiexec",
+        "mpiexec.hydra",
+        "orterun",
+        "prterun",
+        "mpirun.openmpi",
+        "mpiexec.openmpi",
+        "mpirun.mpich",
+        "mpiexec.mpich",
+        # MPI's daemons, which start the ranks on the other nodes
+        "orted",
+        "prted",
+        "hydra_pmi_proxy",
     }
 )
-# These fork or spawn, yet what they start are separate runs.
+# These programs fork or spawn as a launcher does, but each child is a separate run.
 _STARTS_SEPARATE_RUNS = re.compile(r"wandb|jupyter.*|raylet|clearml.agent|celery|dask.*|sshd.*")
 _KERNELS = re.compile(r"ipykernel.*|ipython\d?|IPython|marimo.*|spyder_kernels\..*|colab_kernel.*")
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "LOCAL_RANK")
-# MPS holds memory on its clients' behalf.
+# These services hold GPU memory but are not runs. MPS holds memory on behalf of its clients.
 _GPU_SERVICES = frozenset({"nvidia-cuda-mps-server", "Xorg", "Xwayland", "nv-hostengine"})
-_UNTELLING_JOB_NAMES = frozenset({"bash", "sh", "zsh", "wrap", "interactive", "sbatch", "STDIN"})
+# Default job names, which say nothing about the run.
+_GENERIC_JOB_NAMES = frozenset({"bash", "sh", "zsh", "wrap", "interactive", "sbatch", "STDIN"})
 
 
 class _Invocation(NamedTuple):
+    """A command line, parsed into the program that it runs and that program's arguments."""
+
     name: str  # of the script, module or executable, without its folder
     arguments: tuple[str, ...]
-    prompts: bool = False  # a Python that reads statements from its input
+    prompts: bool = False  # this is a Python interpreter that reads statements from stdin
+    script: str | None = None  # the path of the Python script, as it was given
 
 
-def _invocation(argv: Sequence[str]) -> _Invocation:
-    # A process that has retitled itself has one argument, spaces and all.
+def _parse_invocation(argv: Sequence[str]) -> _Invocation:
+    """Parse a command line. For Python, the program is the script or module that it runs."""
+    # A process that has changed its title has a single argument, which may contain spaces.
     path = argv[0] if len(argv) > 1 else argv[0].partition(" ")[0]
-    executable, rest, inspects = PurePath(path).name.lstrip("-"), iter(argv[1:]), False
+    executable = PurePath(path).name.lstrip("-")  # a login shell's name starts with a dash
+    rest = iter(argv[1:])
+    inspects = False  # `python -i` shows a prompt after the script ends
     if not _PYTHON.fullmatch(executable):
         return _Invocation(executable, tuple(rest))
     for argument in rest:
         if not argument.startswith("-"):
-            return _Invocation(PurePath(argument).name, tuple(rest), inspects)
+            return _Invocation(PurePath(argument).name, tuple(rest), inspects, argument)
         if flags := _PYTHON_FLAGS.fullmatch(argument):
-            inspects |= "i" in flags[1]
-            value = flags[2] and (flags[3] or next(rest, ""))
-            if flags[2] == "m":
+            plain_flags, value_flag, attached_value = flags.groups()
+            inspects |= "i" in plain_flags
+            value = (attached_value or next(rest, "")) if value_flag else ""
+            if value_flag == "m":
                 return _Invocation(value.removesuffix(".__main__"), tuple(rest), inspects)
-            if flags[2] == "c" or argument == "-":
+            if value_flag == "c" or argument == "-":
                 return _Invocation(executable, (value or "-", *rest), inspects)
     return _Invocation(executable, (), prompts=True)
 
 
 def program(argv: Sequence[str]) -> str:
-    """The script or module that Python runs, else the executable, without folder or `.py`."""
-    return _invocation(argv).name.removesuffix(".py")
+    """Return the name of the Python script or module, else of the executable, without `.py`."""
+    return _parse_invocation(argv).name.removesuffix(".py")
 
 
 def own_arguments(argv: Sequence[str]) -> tuple[str, ...]:
-    """What the program is given, without the interpreter's flags."""
-    return _invocation(argv).arguments
+    """Return the program's arguments, without the Python interpreter's flags."""
+    return _parse_invocation(argv).arguments
 
 
-def _tool(process: Process) -> str:
-    """With its `.py`, so that a user's `ds.py` or `dask_train.py` is not taken for a tool."""
-    return _invocation(process.argv).name
+def script_of(argv: Sequence[str]) -> str | None:
+    """Return the path of the Python script that the command runs, if it runs one."""
+    return _parse_invocation(argv).script
+
+
+def reads_code_from_stdin(argv: Sequence[str]) -> bool:
+    """Whether the command is a Python interpreter that was given `-`, or nothing to run."""
+    invocation = _parse_invocation(argv)
+    is_bare = bool(_PYTHON.fullmatch(invocation.name)) and not invocation.script
+    return is_bare and invocation.arguments[:1] in ((), ("-",))
+
+
+def _tool_name(process: Process) -> str:
+    """Return the program's name, for comparison with the names of known tools.
+
+    The name keeps its `.py`, so that a user's `ds.py` or `dask_train.py` is not taken for a tool.
+    """
+    return _parse_invocation(process.argv).name
 
 
 def option(argv: Sequence[str], names: Collection[str]) -> str | None:
-    """The last value of `--name X`, `--name=X` or `a.name=X`, with `-` read as `_`."""
+    """Return the last value given to any of the named options, or None.
+
+    The forms are `--name X`, `--name=X` and `a.name=X`. A `-` within a name is read as `_`.
+    """
     value = None
     for argument, following in zip(argv[1:], [*argv[2:], ""], strict=False):
         key, equals, rest = argument.partition("=")
@@ -87,36 +133,44 @@ def option(argv: Sequence[str], names: Collection[str]) -> str | None:
 
 
 def is_launcher(process: Process) -> bool:
+    """Whether the process is a program that starts ranks, such as torchrun or mpirun."""
     # Intel's mpirun is a shell script, whose name shows only in `comm`.
-    return process.comm in ("pt_elastic", "mpirun") or _tool(process) in _LAUNCHERS
+    return process.comm in ("pt_elastic", "mpirun") or _tool_name(process) in _LAUNCHERS
 
 
 def is_shell(process: Process) -> bool:
-    return process.comm in _SHELLS or _tool(process) in _SHELLS
+    return process.comm in _SHELLS or _tool_name(process) in _SHELLS
 
 
 def runs_a_script(process: Process) -> bool:
-    """A shell that was given a file or a command, and so shows no prompt."""
+    """Whether the process is a shell that was given a file or a command, and so has no prompt."""
     arguments = process.argv[1:]
-    prompts = not {"-i", "--init-file", "--rcfile"}.isdisjoint(arguments[:2])
-    return is_shell(process) and not prompts and any(x[:1] != "-" for x in arguments)
+    is_interactive_shell = not {"-i", "--init-file", "--rcfile"}.isdisjoint(arguments[:2])
+    if not is_shell(process) or is_interactive_shell:
+        return False
+    return any(not argument.startswith("-") for argument in arguments)
 
 
 def is_wrapper(process: Process) -> bool:
-    """A shell, or a program that only runs another."""
-    return is_shell(process) or _tool(process) in _WRAPPERS
+    """Whether the process is a shell, or a program such as `timeout` that only runs another."""
+    return is_shell(process) or _tool_name(process) in _WRAPPERS
 
 
 def starts_separate_runs(process: Process) -> bool:
-    return bool(_STARTS_SEPARATE_RUNS.fullmatch(_tool(process)))
+    """Whether each child of the process is a run of its own, as with Jupyter or a W&B agent."""
+    return bool(_STARTS_SEPARATE_RUNS.fullmatch(_tool_name(process)))
 
 
 def is_loader_worker(comm: str) -> bool:
+    """Whether this process name is that of a PyTorch `DataLoader` worker."""
     return comm == "pt_data_worker"
 
 
 def is_spawned(process: Process) -> bool:
-    """Started by `multiprocessing`, or a server's worker that has retitled itself."""
+    """Whether `multiprocessing` started the process, or it is a server's retitled worker.
+
+    Such a worker has a title like `VLLM::Worker`. Ray's workers are titled alike, but do not count.
+    """
     title = process.argv[0]
     if "::" in title:
         return not title.startswith("ray::")
@@ -124,23 +178,27 @@ def is_spawned(process: Process) -> bool:
 
 
 def is_interactive(process: Process, link: Callable[[int, str], str | None] = read_link) -> bool:
-    invocation = _invocation(process.argv)
+    """Whether the process is a notebook kernel or a Python prompt."""
+    invocation = _parse_invocation(process.argv)
     if _KERNELS.fullmatch(invocation.name.removesuffix(".py")):
-        scripts = any(argument.endswith(".py") for argument in invocation.arguments[:1])
-        return not (scripts and invocation.name.lower().startswith("ipython"))
+        has_script = any(argument.endswith(".py") for argument in invocation.arguments[:1])
+        return not (has_script and invocation.name.lower().startswith("ipython"))
     if not invocation.prompts:
         return False
-    # `python < train.py` is no prompt.
+    # Only a terminal on stdin makes a prompt: `python < train.py` is a script.
     return (link(process.pid, "fd/0") or "/dev/tty").startswith(("/dev/pts", "/dev/tty"))
 
 
 def rank_number(process: Process) -> int | None:
-    """The rank that a launcher gave it."""
+    """Return the rank that a launcher gave the process, or None."""
     return next((number for _, number in rank_variables(process)), None)
 
 
 def rank_variables(process: Process) -> tuple[tuple[str, int], ...]:
-    """All that number it. A helper inherits these unchanged; a rank is given its own."""
+    """Return the name and value of each environment variable that gives the process a rank.
+
+    A rank's helper processes inherit these values unchanged, whereas each rank has its own.
+    """
     names: Sequence[str] = RANK_VARIABLES
     if process.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         names = (*names, "SLURM_PROCID")
@@ -149,21 +207,26 @@ def rank_variables(process: Process) -> tuple[tuple[str, int], ...]:
 
 
 def is_desktop_program(name: str, mem_mib: float | None) -> bool:
-    """For one that both draws and computes: a browser does, but so does a training that renders."""
+    """Whether a process that both draws and computes on a GPU is a desktop program.
+
+    A browser does both, but so does a training that renders. A desktop program is taken to be one
+    that is not Python and uses little GPU memory.
+    """
     is_python = _ANY_PYTHON.match(name) or _ANY_PYTHON.match(PurePath(name).name)
-    return mem_mib is not None and mem_mib <= _DESKTOP_PROGRAM_MIB and not is_python
+    return mem_mib is not None and mem_mib <= _MAX_DESKTOP_PROGRAM_MIB and not is_python
 
 
-def serves_gpus(process: Process) -> bool:
-    """It holds GPU memory, and is no run."""
+def is_gpu_service(process: Process) -> bool:
+    """Whether the process is a system service that holds GPU memory but is not a run."""
     return program(process.argv) in _GPU_SERVICES
 
 
 def run_name(main: Process, *, in_job: bool) -> str:
+    """Return the run's display name: GPUWARD_RUN_NAME, a name option, its job or its program."""
     job_name = main.environ.get("SLURM_JOB_NAME") or main.environ.get("JOB_NAME")
     return (
         main.environ.get("GPUWARD_RUN_NAME", "").strip()
         or option(main.argv, {"run_name", "exp_name", "experiment_name"})
-        or (job_name if in_job and job_name not in _UNTELLING_JOB_NAMES else None)
+        or (job_name if in_job and job_name not in _GENERIC_JOB_NAMES else None)
         or program(main.argv)
     )

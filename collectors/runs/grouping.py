@@ -1,4 +1,8 @@
-"""Which processes make one run."""
+"""Decides which processes make up one run.
+
+`find_root` finds the top of a run's process tree, and `find_ranks` picks the processes that train.
+`group_key` gives the value by which the bot joins the parts of a distributed run.
+"""
 
 import hashlib
 import os
@@ -10,18 +14,23 @@ from typing import Protocol
 
 from collectors.host import processes
 from collectors.host.processes import Process, ProcessId, Stat
-from collectors.runs import commands
+from collectors.runs import commands, networks
 from collectors.schedulers.membership import Membership
 
-# A CUDA context with nothing in it takes up to this much.
+# An empty CUDA context takes up to this much GPU memory.
 _BARE_CONTEXT_MIB = 1536
-_LOOPBACK = ("localhost", "127.", "::1", "0.0.0.0")
+# Ranks that meet each other have the same values of these variables.
+_TORCH_RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "SLURM_JOB_ID", "JOB_ID")
+_MPI_RENDEZVOUS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "JOB_ID")
 _RANK_OPTIONS = frozenset({"rank", "local_rank", "node_rank"})
 _RANK_OPTION = re.compile(r"--(local.)?rank[= ]\d+")
 
 
 class ProcessTable(Protocol):
-    """One host's processes: `collectors.host.processes` itself, or a copy of another host's."""
+    """A source of one host's processes.
+
+    It is either the module `collectors.host.processes`, or a snapshot of another host's processes.
+    """
 
     def read_process(self, pid: int) -> Process | None: ...
 
@@ -41,16 +50,16 @@ class ProcessTable(Protocol):
 def find_root(
     process: Process, on_gpus: Collection[int], table: ProcessTable = processes
 ) -> Process:
-    """The topmost process of the run: its launcher, its spawning parent, or the process itself.
+    """Return the run's topmost process: its launcher, its spawning parent, or `process` itself.
 
-    A cancel ends the root and all below it, so an ancestor is included only on evidence.
+    A cancel ends the root and everything below it, so an ancestor is included only on evidence.
     """
     root = child = process
     for parent in table.ancestors(process):
-        foreign = parent.uid != process.uid or (table is processes and parent.pid == os.getpid())
-        if foreign or commands.starts_separate_runs(parent):
+        is_gpuward = table is processes and parent.pid == os.getpid()
+        if parent.uid != process.uid or is_gpuward or commands.starts_separate_runs(parent):
             break
-        if commands.is_launcher(parent) or _belongs_to(root, child, parent, on_gpus, table):
+        if commands.is_launcher(parent) or _is_in_same_run(root, child, parent, on_gpus, table):
             root = parent
         elif not _may_be_inside_a_launcher(parent):
             break
@@ -59,23 +68,31 @@ def find_root(
 
 
 def _may_be_inside_a_launcher(process: Process) -> bool:
-    """Only what stands between a launcher and its rank is looked through."""
-    if not process.environ:  # another user's, so its rank does not show
+    """Whether the process could stand between a launcher and a rank, as a wrapper script does.
+
+    The search for the root continues upwards only through such processes.
+    """
+    if not process.environ:  # another user's environment, and so its rank, is unreadable
         return commands.is_wrapper(process)
     return commands.rank_number(process) is not None
 
 
-def _belongs_to(
+def _is_in_same_run(
     root: Process, child: Process, parent: Process, on_gpus: Collection[int], table: ProcessTable
 ) -> bool:
+    """Whether `parent`, which is not a launcher, is in the same run as the root found so far.
+
+    `child` is the process directly below `parent` on the way down to `root`, and may be `root`.
+    """
     if commands.is_wrapper(parent):
         return False
     if child is root and (child.argv == parent.argv or _spawned_by(child, parent, table)):
         return True
     numbers = commands.rank_variables(root)
     if numbers != commands.rank_variables(parent):
-        return child is root and bool(numbers) and _runs_again(child, parent, table)
-    # A rank's helper inherits its variables, and would otherwise pass for one more rank.
+        return child is root and bool(numbers) and _reruns_parent(child, parent, table)
+    # A rank's helper inherits the rank variables. Unless it is joined to its parent here, it would
+    # be taken for one more rank.
     is_rank = bool(numbers) and parent.environ.get("WORLD_SIZE", "1") != "1"
     return (
         is_rank and parent.pid in on_gpus and not commands.is_interactive(parent, table.read_link)
@@ -83,23 +100,33 @@ def _belongs_to(
 
 
 def _spawned_by(child: Process, parent: Process, table: ProcessTable) -> bool:
-    """An orphan's parent is whoever adopted it. The true one keeps a pipe to its child."""
+    """Whether `parent` started `child` through `multiprocessing` or as a worker.
+
+    An orphan's parent is whichever process adopted it. The true parent shares a pipe with its
+    child.
+    """
     if not commands.is_spawned(child):
         return False
     files = table.open_files(child.pid)
-    if not files:  # another user's or another host's, so it cannot be cancelled either
+    if not files:
+        # The child is another user's or on another host. A guess is acceptable, because such a
+        # process cannot be signalled either.
         return parent.pid != 1 and parent.comm != "systemd"
     pipes = {target for fd, target in files.items() if fd > 2 and target.startswith("pipe:")}
     return not pipes.isdisjoint(table.open_files(parent.pid).values())
 
 
-def _runs_again(child: Process, parent: Process, table: ProcessTable) -> bool:
-    """Lightning's first rank starts the others with its own command. Hydra adds to that."""
-    given, again = commands.own_arguments(parent.argv), commands.own_arguments(child.argv)
+def _reruns_parent(child: Process, parent: Process, table: ProcessTable) -> bool:
+    """Whether `child` runs the same program with the same arguments as `parent`.
+
+    Lightning's first rank starts the other ranks like this. Hydra appends `hydra.*` arguments.
+    """
+    parent_args = commands.own_arguments(parent.argv)
+    child_args = commands.own_arguments(child.argv)
     return (
         commands.program(child.argv) == commands.program(parent.argv)
-        and again[: len(given)] == given
-        and all(added.startswith("hydra.") for added in again[len(given) :])
+        and child_args[: len(parent_args)] == parent_args
+        and all(added.startswith("hydra.") for added in child_args[len(parent_args) :])
         and not commands.is_interactive(parent, table.read_link)
     )
 
@@ -110,30 +137,34 @@ def find_ranks(
     root: Process | None = None,
     table: ProcessTable = processes,
 ) -> list[Process]:
-    """Of a run's processes on GPUs, those that train. Lowest rank first.
+    """Return the processes that train, lowest rank first, from a run's processes on GPUs.
 
-    Given the root, ranks that are not on a GPU yet are included: signalling only some crashes all.
+    If `root` is given, ranks that are not on a GPU yet are included. A cancel needs them, because
+    signalling only some of the ranks crashes them all.
     """
-    ranks = {each.pid: each for each in members if _may_train(each)}
-    offspring: dict[int, list[Process]] = defaultdict(list)
-    for process in ranks.values() if len(ranks) > 1 else ():
-        elder = next((each for each in table.ancestors(process) if each.pid in ranks), None)
-        if elder and commands.rank_variables(elder) == commands.rank_variables(process):
-            offspring[elder.pid].append(process)
-    # Either a trainer with helpers, or a spawning parent that touched CUDA before it spawned.
-    spare: set[int] = set()
-    for pid, below in offspring.items():
-        spawns = _only_spawns(ranks[pid], below, memory_mib)
-        spare |= {pid} if spawns else {each.pid for each in below}
-    found = [each for pid, each in ranks.items() if pid not in spare]
+    candidates = {member.pid: member for member in members if _may_train(member)}
+    # By the pid of a candidate: the candidates below it that have inherited its rank variables.
+    inheritors: dict[int, list[Process]] = defaultdict(list)
+    if len(candidates) > 1:
+        for process in candidates.values():
+            above = next((p for p in table.ancestors(process) if p.pid in candidates), None)
+            if above and commands.rank_variables(above) == commands.rank_variables(process):
+                inheritors[above.pid].append(process)
+    not_ranks: set[int] = set()
+    for pid, below in inheritors.items():
+        if _only_spawns(candidates[pid], below, memory_mib):
+            not_ranks.add(pid)  # a parent that touched CUDA before it spawned the ranks
+        else:
+            not_ranks.update(helper.pid for helper in below)  # a trainer's helpers
+    found = [process for pid, process in candidates.items() if pid not in not_ranks]
     if root and found:
-        found = _with_root_settled(root, [*found, *_ranks_off_gpus(root, found, table)], table)
-    return sorted(found, key=lambda each: (commands.rank_number(each) or 0, each.pid))
+        found = _with_root_if_rank_zero(root, [*found, *_ranks_off_gpus(root, found, table)], table)
+    return sorted(found, key=lambda rank: (commands.rank_number(rank) or 0, rank.pid))
 
 
 def are_all_new(ranks: Sequence[Process], before: Sequence[Process]) -> bool:
-    """As when a launcher has restarted its ranks."""
-    return bool(ranks) and {each.id for each in ranks}.isdisjoint(each.id for each in before)
+    """Whether there are ranks and none was there before, as after a launcher restarts them."""
+    return bool(ranks) and {rank.id for rank in ranks}.isdisjoint(rank.id for rank in before)
 
 
 def _may_train(process: Process) -> bool:
@@ -141,37 +172,52 @@ def _may_train(process: Process) -> bool:
 
 
 def _only_spawns(parent: Process, below: list[Process], memory_mib: Mapping[int, float]) -> bool:
-    copies = [each for each in below if each.argv == parent.argv or commands.is_spawned(each)]
-    held, theirs = memory_mib.get(parent.pid, 0), [memory_mib.get(each.pid, 0) for each in copies]
-    if not copies or held > _BARE_CONTEXT_MIB:
+    """Whether `parent` only spawned the ranks in `below` and does not train, going by memory."""
+    copies = [child for child in below if child.argv == parent.argv or commands.is_spawned(child)]
+    parent_mib = memory_mib.get(parent.pid, 0)
+    copies_mib = [memory_mib.get(child.pid, 0) for child in copies]
+    if not copies or parent_mib > _BARE_CONTEXT_MIB:
         return False
-    return max(theirs) > _BARE_CONTEXT_MIB or (len(copies) > 1 and min(theirs) >= held)
+    return max(copies_mib) > _BARE_CONTEXT_MIB or (
+        len(copies) > 1 and min(copies_mib) >= parent_mib
+    )
 
 
 def _ranks_off_gpus(root: Process, ranks: list[Process], table: ProcessTable) -> list[Process]:
-    taken = {(), *map(commands.rank_variables, (root, *ranks))}
-    programs = {commands.program(each.argv) for each in ranks}
-    # Ranks start no ranks, unless they are the root. Parents come before their children.
-    below = table.descendants(root.pid, without={each.pid for each in ranks})
+    """Return the ranks below `root` that the driver does not list on any GPU yet."""
+    numbers_in_use = {(), *map(commands.rank_variables, (root, *ranks))}
+    programs = {commands.program(rank.argv) for rank in ranks}
+    # A rank starts no other ranks unless it is the root, so its subtree is skipped. Parents are
+    # listed before their children, so a rank is found before its helpers.
+    below = table.descendants(root.pid, without={rank.pid for rank in ranks})
     found = []
     for process in filter(None, (table.read_process(stat.id.pid) for stat in below)):
         numbers = commands.rank_variables(process)
-        alike = commands.program(process.argv) in programs and _may_train(process)
-        if alike and numbers not in taken and find_root(process, (), table).id == root.id:
-            taken.add(numbers)
+        looks_like_rank = commands.program(process.argv) in programs and _may_train(process)
+        if (
+            looks_like_rank
+            and numbers not in numbers_in_use
+            and find_root(process, (), table).id == root.id
+        ):
+            numbers_in_use.add(numbers)
             found.append(process)
     return found
 
 
-def _with_root_settled(root: Process, ranks: list[Process], table: ProcessTable) -> list[Process]:
-    """A script that runs itself again is rank 0, unless it started a rank 0 as well."""
-    others = [each for each in ranks if each.id != root.id]
+def _with_root_if_rank_zero(
+    root: Process, ranks: list[Process], table: ProcessTable
+) -> list[Process]:
+    """Add the root to the ranks, or remove it, if it started them by running its own command.
+
+    Such a root is itself rank 0, unless it started a rank 0 as well.
+    """
+    others = [rank for rank in ranks if rank.id != root.id]
     numbers = [
-        each.environ.get("LOCAL_RANK", str(commands.rank_number(each)))
-        for each in others
-        if each.parent == root.pid
-        and commands.rank_variables(each) != commands.rank_variables(root)
-        and _runs_again(each, root, table)
+        rank.environ.get("LOCAL_RANK", str(commands.rank_number(rank)))
+        for rank in others
+        if rank.parent == root.pid
+        and commands.rank_variables(rank) != commands.rank_variables(root)
+        and _reruns_parent(rank, root, table)
     ]
     if not numbers or commands.is_launcher(root):
         return ranks
@@ -181,59 +227,94 @@ def _with_root_settled(root: Process, ranks: list[Process], table: ProcessTable)
 def group_key(
     rank: Process, root: Process, job: Membership | None, node: str, table: ProcessTable = processes
 ) -> str | None:
-    """What the parts of one distributed run have in common, on whichever node they are."""
+    """Return a key that all parts of one distributed run share, on whichever node they are.
+
+    The result is None if the run has no other parts, as far as its variables show.
+    """
     if commands.is_interactive(rank, table.read_link):
         return None
     variables = rank.environ
     size, port = variables.get("WORLD_SIZE", "1"), variables.get("MASTER_PORT")
-    address = variables.get("MASTER_ADDR", "localhost")
+    hosts = table if isinstance(table, networks.NetworkTable) else networks.ThisHost()
     if commands.is_launcher(root) and variables.get("LOCAL_WORLD_SIZE") == size:
-        return None  # all of it is here
-    # These variables are often exported for good, and then do not make a process a rank.
+        return None  # every rank is on this node, below this launcher
+    # Users often export WORLD_SIZE and MASTER_PORT permanently, so those two alone do not make a
+    # process a rank.
     numbered = commands.rank_variables(rank) or commands.option(rank.argv, _RANK_OPTIONS)
     if size != "1" and port and (numbered or "NODE_RANK" in variables or root.id != rank.id):
-        # Within a job, the first node often says localhost where the others give its name.
-        place = f"job {job.job}" if job else node if address.startswith(_LOOPBACK) else address
-        return f"{place} port {port} of {size}"
+        return f"{_rendezvous_place(rank, job, node, hosts)} port {port} of {size}"
     if job and job.step and variables.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         return f"job {job.job} step {job.step}"
     if world := variables.get("PMIX_NAMESPACE") or variables.get("OMPI_MCA_ess_base_jobid"):
+        # MPI names a world after its launcher's host name and pid, which containers can share.
+        local_size = variables.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+        all_here = local_size is not None and local_size == variables.get("OMPI_COMM_WORLD_SIZE")
+        if all_here and commands.is_launcher(root):
+            return f"{node} launcher {root.pid} mpi {world}"
+        if network := networks.local_network(rank, node, hosts, _MPI_RENDEZVOUS):
+            return f"{node} {network} mpi {world}"
         return f"job {job.job} mpi {world}" if job else f"mpi {world}"
     if root.id == rank.id and variables.get("WORLD_SIZE") != "1":
-        return (key := _key_among_siblings(rank, table)) and f"{node} {key}"
+        key = _key_among_siblings(rank, table)
+        return f"{node} {key}" if key else None
     return None
 
 
+def _rendezvous_place(
+    rank: Process, job: Membership | None, node: str, table: networks.NetworkTable
+) -> str:
+    """Return a name for the place that the rank's MASTER_ADDR means.
+
+    The names for runs that can span nodes must not change, since older collectors send them too.
+    """
+    address = rank.environ.get("MASTER_ADDR", "")
+    # In a job, MASTER_ADDR is often localhost on the first node and a name on the others.
+    if networks.is_loopback(address) and not job:
+        network = networks.container_network(rank.pid, table)
+        return f"{node} {network}" if network else node
+    if network := networks.local_network(rank, node, table, _TORCH_RENDEZVOUS):
+        return f"{node} {network}"
+    return f"job {job.job}" if job else address
+
+
 def _key_among_siblings(rank: Process, table: ProcessTable) -> str | None:
-    """Ranks with no rendezvous have only their parent in common. It may start other runs too."""
+    """Return a group key for a rank that has no rendezvous address, or None.
+
+    Such ranks have only their parent in common. That parent may start other runs too, so the key
+    includes the command.
+    """
     numbers = commands.rank_variables(rank)
     inherited = takewhile(
         lambda each: commands.rank_variables(each) == numbers, table.ancestors(rank)
     )
+    # The topmost process with this rank's numbers: the rank itself, or a wrapper above it.
     top = [rank, *inherited][-1] if numbers else None
     if top is None or not top.parent:
         return None
     name, arguments = commands.program(rank.argv), _shared_arguments(rank)
-    cousins = (
+    below_top = (
         table.read_process(each.id.pid) for each in table.descendants(top.pid, without={rank.pid})
     )
-    if top is not rank and any(each and commands.program(each.argv) == name for each in cousins):
-        return None  # the number was merely exported in a shell
+    if top is not rank and any(each and commands.program(each.argv) == name for each in below_top):
+        return None  # the rank variable was merely exported in a shell
     siblings = filter(None, map(table.read_process, set(table.children(top.parent)) - {top.pid}))
-    # Two processes with one number are in two runs.
-    rivals = [
+    # Two processes with the same rank number belong to different runs.
+    same_numbered = [
         each
         for each in siblings
         if commands.rank_variables(each) == numbers
         and (commands.is_wrapper(each) or commands.program(each.argv) == name)
     ]
-    if any(_shared_arguments(each) == _shared_arguments(top) for each in rivals):
+    if any(_shared_arguments(each) == _shared_arguments(top) for each in same_numbered):
         return None
-    # Sweeps use LOCAL_RANK alone to pick a GPU, so it needs the same arguments as well.
-    weak = bool(rivals) or not {"RANK", "WORLD_SIZE"} & rank.environ.keys()
-    digest = hashlib.sha256(os.fsencode(f"{name} {arguments * weak}")).hexdigest()[:12]
+    # A sweep sets LOCAL_RANK alone to pick a GPU for each of its runs. In that case, or if a
+    # sibling has the same number, only processes with the same arguments are grouped.
+    needs_arguments = bool(same_numbered) or {"RANK", "WORLD_SIZE"}.isdisjoint(rank.environ)
+    command = f"{name} {arguments if needs_arguments else ''}"
+    digest = hashlib.sha256(os.fsencode(command)).hexdigest()[:12]
     return f"parent {top.parent} command {digest}"
 
 
 def _shared_arguments(rank: Process) -> str:
+    """Return the rank's arguments without `--rank N` or `--local_rank N`, which differ by rank."""
     return _RANK_OPTION.sub("", " ".join(commands.own_arguments(rank.argv)))

@@ -1,1 +1,1 @@
-"""Slurm and Grid Engine."""
+"""The clients of Slurm and Grid Engine, and the mapping of processes to their jobs."""

@@ -1,59 +1,48 @@
-"""Running a scheduler's commands."""
+"""Runs a scheduler's commands, and turns their failures into `SchedulerError`."""
 
-import asyncio
 import os
-import signal
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import cast
+from contextlib import contextmanager
+from typing import Protocol
 
-from collectors.host.children import start_group
-from collectors.schedulers.base import Finished, RunCommand, SchedulerError
+from collectors.common.units import MIB
+from collectors.host.children import CommandResult, OutputTooLargeError, capture_output
+from collectors.host.files import printable
+from collectors.schedulers.base import RunCommand, SchedulerError
 
-# Longer than the 10 s after which Slurm's own commands give up and say why.
+# Slurm's commands give up after 10 s and print why. A longer timeout lets that message through.
 TIMEOUT_S = 20.0
-_REAP_S = 1.0
+# Over 5 kB for each of 100,000 jobs. For one job, squeue prints about 0.5 kB and
+# `scontrol show job` about 1.3 kB.
+MAX_OUTPUT_BYTES = 512 * MIB
+_STATUS_NOT_FOUND = 127
 
 
-class _Capture(asyncio.SubprocessProtocol):
-    def __init__(self) -> None:
-        self.streams = {1: bytearray(), 2: bytearray()}
-        self.done = asyncio.Event()
+class AskCommand(Protocol):
+    """`ask`, with one client's `RunCommand`, variables and timeout filled in."""
 
-    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
-        self.streams[fd] += cast(bytes, data)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.done.set()
+    async def __call__(self, *argv: str, harmless: str | None = None) -> str | None: ...
 
 
-async def local_command(argv: Sequence[str], env: Mapping[str, str], timeout: float) -> Finished:
-    """A `RunCommand` for this machine."""
+async def local_command(
+    argv: Sequence[str], env: Mapping[str, str], timeout: float
+) -> CommandResult:
+    """Run a command on this machine, in the C locale. This is the local `RunCommand`."""
     variables = {**os.environ, "LC_ALL": "C", **env}
-    transport, capture = await start_group(_Capture, argv, variables, asyncio.subprocess.DEVNULL)
-    try:
-        await asyncio.wait_for(capture.done.wait(), timeout)
-    finally:
-        if not capture.done.is_set():
-            # The whole group: sites wrap these commands in scripts.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(transport.get_pid(), signal.SIGKILL)
-        try:
-            with suppress(TimeoutError):  # a process stuck on a file server outlives SIGKILL
-                await asyncio.wait_for(capture.done.wait(), _REAP_S)
-        finally:
-            transport.close()
-    output, errors = (capture.streams[fd].decode(errors="replace") for fd in (1, 2))
-    return Finished(transport.get_returncode() or 0, output, errors)
+    return await capture_output(
+        argv, variables, timeout_s=timeout, max_bytes=MAX_OUTPUT_BYTES, has_paths=True
+    )
 
 
 def with_site(run: RunCommand, path: str | None, env: Mapping[str, str]) -> RunCommand:
-    """`run`, looking for commands in `path` first, and with the site's variables."""
-    # A shell extends PATH, because it may be another host's.
+    """Wrap `run` so that it searches the folder `path` first and adds the variables `env`."""
+    # A shell extends PATH, because the command may run on a host whose PATH is unknown here.
     prefix = ["sh", "-c", 'PATH="$1:$PATH"; shift; exec "$@"', "sh", path] if path else []
 
-    async def run_at_site(argv: Sequence[str], own: Mapping[str, str], timeout: float) -> Finished:
-        return await run([*prefix, *argv], {**env, **own}, timeout)
+    async def run_at_site(
+        argv: Sequence[str], command_env: Mapping[str, str], timeout: float
+    ) -> CommandResult:
+        return await run([*prefix, *argv], {**env, **command_env}, timeout)
 
     return run_at_site
 
@@ -67,33 +56,45 @@ async def ask(
     without: Sequence[str] = (),
     harmless: str | None = None,
 ) -> str | None:
-    """The command's output; None if it fails with the `harmless` words. `without` is unset."""
-    prefix = ["env", *(word for name in without for word in ("-u", name))] if without else []
+    """Run a command and return its output. Raises `SchedulerError` if the command fails.
+
+    Returns None if the command fails with a message that contains `harmless`. The variables named
+    in `without` are unset for the command.
+    """
+    prefix = ["env"] if without else []
+    for name in without:
+        prefix += ["-u", name]
     try:
-        finished = await run([*prefix, *argv], env, timeout)
+        result = await run([*prefix, *argv], env, timeout)
     except TimeoutError:
         raise SchedulerError(f"{argv[0]} did not answer within {timeout:g} s") from None
+    except OutputTooLargeError as error:
+        raise SchedulerError(f"{argv[0]} {error}, so its answer was discarded") from None
     except FileNotFoundError as error:
-        finished = Finished(127, "", str(error))
+        result = CommandResult(_STATUS_NOT_FOUND, "", str(error))
     except OSError as error:
         raise SchedulerError(f"{argv[0]} could not be run: {error}") from error
-    if finished.status == 0:
-        return finished.output
-    said = " ".join((finished.errors.strip() or finished.output).split())
-    if harmless and harmless in said:
+    if result.status == 0:
+        return result.output
+    message = " ".join((result.errors.strip() or printable(result.output)).split())
+    if harmless and harmless in message:
         return None
-    if finished.status == 127:
+    if result.status == _STATUS_NOT_FOUND:
         raise SchedulerError(
-            f"{argv[0]} was not found ({said[:200]}). Set collector.scheduler_path to its folder."
+            f"{argv[0]} was not found ({message[:200]}). "
+            "Set collector.scheduler_path to its folder."
         )
-    raise SchedulerError(f"{argv[0]} failed with status {finished.status}: {said[:300]}")
+    raise SchedulerError(f"{argv[0]} failed with status {result.status}: {message[:300]}")
 
 
 @contextmanager
-def reading(command: str) -> Iterator[None]:
-    """Output that cannot be understood leaves the jobs unknown, as silence does."""
+def parsing(command: str) -> Iterator[None]:
+    """Turn an error in parsing the output of `command` into `SchedulerError`.
+
+    Unreadable output then leaves the jobs unknown, exactly as no answer does.
+    """
     try:
         yield
     except (ValueError, OverflowError) as error:
-        cause = " ".join(str(error).split())[:200]
+        cause = " ".join(printable(str(error)).split())[:200]
         raise SchedulerError(f"{command} gave an answer that cannot be read: {cause}") from error

@@ -1,4 +1,4 @@
-"""Which scheduler a machine uses."""
+"""Detects which scheduler a machine uses."""
 
 from typing import Literal
 
@@ -7,9 +7,10 @@ from collectors.schedulers.commands import TIMEOUT_S, ask
 from collectors.schedulers.gridengine import GridEngine
 from collectors.schedulers.slurm import Slurm
 
-# It looks only at files. Without a configuration, Slurm's commands search the DNS for one, and
-# asking a controller could not tell a stopped one from none. Where a build keeps slurm.conf is
-# its own secret, but is nearly always beside its commands. PBS has a qstat too, but no qconf.
+# The probe only looks at files, and runs no scheduler command. Without a configuration, Slurm's
+# commands search the DNS for one, and a stopped controller would look like no scheduler at all.
+# The path of slurm.conf is compiled into Slurm, but is nearly always in ../etc from its commands.
+# PBS has a qstat too, so Grid Engine is recognised by qconf.
 _PROBE = """
 if squeue=$(command -v squeue); then
     real=$(readlink -f "$squeue")
@@ -31,14 +32,28 @@ exit 0
 
 
 async def find_scheduler(
-    kind: Literal["auto", "slurm", "gridengine", "none"], run: RunCommand, gpu_resource: str
+    kind: Literal["auto", "slurm", "gridengine", "kubernetes", "none"],
+    run: RunCommand,
+    gpu_resource: str,
 ) -> Scheduler | None:
-    """Only `auto` runs anything. It raises `SchedulerError` if it cannot reach the host."""
-    found = [f"has {kind}"]
+    """Return a client for the scheduler `kind`, or None if there is no scheduler.
+
+    Only `auto` runs a command, and raises `SchedulerError` if it cannot reach the host.
+    Kubernetes has no commands to run, and gives None: `JobPoller` makes its client.
+    """
     if kind == "auto":
-        found = (await ask(run, ["sh", "-c", _PROBE], {}, TIMEOUT_S) or "").splitlines()
-    if "has slurm" in found:
+        kind = await _detect(run)
+    if kind == "slurm":
         return Slurm(run)
-    if "has gridengine" in found:
+    if kind == "gridengine":
         return GridEngine(run, gpu_resource)
     return None
+
+
+async def _detect(run: RunCommand) -> Literal["slurm", "gridengine", "none"]:
+    lines = (await ask(run, ["sh", "-c", _PROBE], {}, TIMEOUT_S) or "").splitlines()
+    if "has slurm" in lines:
+        return "slurm"
+    if "has gridengine" in lines:
+        return "gridengine"
+    return "none"

@@ -1,1 +1,1 @@
-"""Reading machines through ssh, with nothing installed on them."""
+"""Watches GPU hosts through ssh, with nothing installed on them."""

@@ -1,4 +1,4 @@
-"""Which job a process on another host is in, by what a user without privilege can see."""
+"""Finds the scheduler job of a process on another host, using no privileged information."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from collectors.runs import commands
 from collectors.schedulers.membership import Membership, job_in_cgroup, job_in_title
 from collectors.ssh.snapshot import Snapshot
 
+# A shepherd is the Grid Engine process that starts and supervises one job on a node.
 _SHEPHERD_FOLDER = re.compile(r"/active_jobs/([0-9]{1,12})\.([0-9]{1,12})$")
 _SHEPHERD_TITLE = re.compile(r"sge_shepherd-([0-9]{1,12})")
 _JOB_SCRIPT = re.compile(r"/job_scripts/([0-9]{1,12})$")
@@ -17,40 +18,54 @@ _NUMBER = re.compile(r"[0-9]{1,12}")
 
 
 def job_of(lineage: Sequence[Process], table: Snapshot) -> Membership | None:
-    """`lineage` is a process and then its ancestors. Variables, which can be wrong, come last."""
+    """Return the job of `lineage[0]`, or None. The rest of `lineage` is its ancestors.
+
+    Environment variables are inherited and can be wrong, so they are the last resort.
+    """
     return _in_slurm(lineage, table) or _in_grid_engine(lineage, table)
 
 
 def step_group(root: Process, job: Membership | None, table: Snapshot) -> str | None:
-    """Where variables are unreadable, the tasks of one `srun` are taken for one run's ranks."""
+    """Return a key that groups the tasks of one `srun` step into one run, or None.
+
+    This is the fallback for processes whose environment is unreadable.
+    """
     if root.environ or not (job and job.step and job.step.isdecimal()):
         return None
-    above = next((each for each in table.ancestors(root) if not _runs_a_script(each)), None)
-    return f"job {job.job} step {job.step}" if above and _is_slurmstepd(above) else None
+    parent = next(
+        (ancestor for ancestor in table.ancestors(root) if not _runs_a_script(ancestor)), None
+    )
+    return f"job {job.job} step {job.step}" if parent and _is_slurmstepd(parent) else None
 
 
 def _runs_a_script(process: Process) -> bool:
-    """The shell of `srun --pty bash` has nothing to run, and what is typed there are many runs."""
+    """Return whether the process is a wrapper that was given something to run.
+
+    The shell of `srun --pty bash` was not. Each command typed there is a separate run.
+    """
     arguments = commands.own_arguments(process.argv)
-    return commands.is_wrapper(process) and any(not each.startswith("-") for each in arguments)
+    return commands.is_wrapper(process) and any(
+        not argument.startswith("-") for argument in arguments
+    )
 
 
 def _in_slurm(lineage: Sequence[Process], table: Snapshot) -> Membership | None:
     variables = lineage[0].environ
-    titles = (" ".join(each.argv) for each in lineage[1:] if _is_slurmstepd(each))
-    title, own = next(titles, ""), variables.get("SLURM_JOB_ID", "")
-    job = job_in_title(title) or job_in_cgroup(table.cgroup(lineage[0].pid)) or own
+    titles = (" ".join(ancestor.argv) for ancestor in lineage[1:] if _is_slurmstepd(ancestor))
+    title = next(titles, "")
+    job_from_env = variables.get("SLURM_JOB_ID", "")
+    job = job_in_title(title) or job_in_cgroup(table.cgroup(lineage[0].pid)) or job_from_env
     if not _NUMBER.fullmatch(job):
         return None
     array, task = variables.get("SLURM_ARRAY_JOB_ID", ""), variables.get("SLURM_ARRAY_TASK_ID", "")
-    if job == own and _NUMBER.fullmatch(array) and _NUMBER.fullmatch(task):
+    if job == job_from_env and _NUMBER.fullmatch(array) and _NUMBER.fullmatch(task):
         job = f"{array}_{task}"
     step = _STEP.search(title)
     return Membership("slurm", job, step[1] if step else None)
 
 
 def _is_slurmstepd(process: Process) -> bool:
-    """Anyone can give a process that title, but only Slurm's runs as root."""
+    """Check the title and the user: anyone can copy the title, but Slurm's runs as root."""
     return process.uid == 0 and job_in_title(" ".join(process.argv)) is not None
 
 
@@ -62,11 +77,14 @@ def _in_grid_engine(lineage: Sequence[Process], table: Snapshot) -> Membership |
         if not parent.comm.startswith("sge_shepherd"):
             continue
         if folder := _SHEPHERD_FOLDER.search(table.read_link(parent.pid, "cwd") or ""):
-            # The folder says task 1 for a job that is no array, which has that as an alias.
-            job, task = folder[1], task if task == "undefined" else folder[2]
+            # A job that is not an array has SGE_TASK_ID=undefined, but its folder is JOB.1.
+            # If the variable is unreadable, JOB.1 still works as an alias of the job.
+            job = folder[1]
+            if task != "undefined":
+                task = folder[2]
         else:
-            named = [_SHEPHERD_TITLE.match(parent.argv[0]), *map(_JOB_SCRIPT.search, child.argv)]
-            job = next((found[1] for found in named if found), job)
+            matches = [_SHEPHERD_TITLE.match(parent.argv[0]), *map(_JOB_SCRIPT.search, child.argv)]
+            job = next((found[1] for found in matches if found), job)
     if not _NUMBER.fullmatch(job):
         return None
     return Membership("gridengine", f"{job}.{task}" if _NUMBER.fullmatch(task) else job)

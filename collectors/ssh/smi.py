@@ -1,4 +1,8 @@
-"""What `nvidia-smi -q -x` prints, from driver 430 on. Its schema's version predicts nothing."""
+"""Parses the output of `nvidia-smi -q -x`, from driver 430 on.
+
+The report's schema version does not predict which elements it has, so every known spelling of an
+element is tried.
+"""
 
 import re
 from contextlib import suppress
@@ -12,11 +16,18 @@ from collectors.runs.commands import is_desktop_program
 
 _START, _END = "<nvidia_smi_log>", "</nvidia_smi_log>"
 _NUMBER = re.compile(r"(-?[0-9]{1,12}(?:\.[0-9]{1,9})?)(?: ?(?:%|MiB|W|C))?")
-# It prints process names as they are, which need not be XML.
+# nvidia-smi does not escape process names, so they can make the XML invalid.
 _PROCESS_NAME = re.compile(r"(?<=<process_name>).*?(?=</process_name>\s*<used_memory>)", re.DOTALL)
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&(?!(?:amp|lt|gt|quot|apos);)")
-_NO_VALUE = re.compile(r"N/A|\[.*\]|Unknown Error|GPU is lost|Insufficient Permissions|")
-_NO_DRIVER = ("No devices were found", "couldn't communicate", "couldn't find libnvidia-ml")
+_NO_VALUE = re.compile(
+    r"N/A|\[.*\]|Unknown Error|GPU is lost|GPU requires reset|Insufficient Permissions|"
+)
+_NO_DRIVER_MESSAGES = (
+    "No devices were found",
+    "couldn't communicate",
+    "couldn't find libnvidia-ml",
+)
+# Each reason's bit in NVML's mask of clock event reasons.
 _CLOCK_REASONS = {
     "gpu_idle": 0x01,
     "applications_clocks_setting": 0x02,
@@ -28,15 +39,37 @@ _CLOCK_REASONS = {
     "hw_power_brake_slowdown": 0x80,
     "display_clocks_setting": 0x100,
 }
-_UNCORRECTED = (
-    *("double_bit/total", "dram_uncorrectable", "sram_uncorrectable"),
-    *("sram_uncorrectable_parity", "sram_uncorrectable_secded"),
+_UNCORRECTED_ECC_COUNTERS = (
+    "double_bit/total",
+    "dram_uncorrectable",
+    "sram_uncorrectable",
+    "sram_uncorrectable_parity",
+    "sram_uncorrectable_secded",
 )
 _IMPOSSIBLE_PIDS = (0, 2**32 - 1)
+_POWER_LIMITS = (
+    "enforced_power_limit",
+    "current_power_limit",
+    "gpu_ceiling_power_limit/current_power_limit",
+    "power_limit",
+)
+# NVML's number for each recovery action, by its name in lower case.
+_RECOVERY_ACTIONS = {
+    "none": 0,
+    "reset": 1,
+    "gpu reset": 1,
+    "reboot": 2,
+    "node reboot": 2,
+    "drain p2p": 3,
+    "drain and reset": 4,
+    "recover imex domain": 5,
+    "bus reset": 6,
+    "system reboot": 7,
+}
 
 
 def read_report(text: str) -> Sample:
-    """Whatever it printed, to either stream, and whatever its exit status."""
+    """Parse nvidia-smi's combined stdout and stderr, whatever its exit status was."""
     if (root := _document(text)) is None:
         return Sample(health=_failure(text))
     gpus = [_gpu(index, element) for index, element in enumerate(root.findall("gpu"))]
@@ -45,7 +78,7 @@ def read_report(text: str) -> Sample:
 
 
 def _document(text: str) -> Element | None:
-    """Without its prologue, so that it can declare no entities."""
+    """Parse the XML, or return None. The prologue is dropped, so no entity can be declared."""
     start, end = text.find(_START), text.rfind(_END)
     if not 0 <= start < end:
         return None
@@ -56,22 +89,24 @@ def _document(text: str) -> Element | None:
 
 
 def _failure(text: str) -> Health:
+    """Classify output that holds no usable report."""
     if _START in text:
         return Health(state="blind", detail="nvidia-smi's report is cut short or malformed")
     detail = " ".join(text.split())[:200] or "nvidia-smi printed nothing"
     if "version mismatch" in text:
         return Health(state="mismatch", detail=detail)
-    absent = any(words in text for words in _NO_DRIVER)
+    absent = any(message in text for message in _NO_DRIVER_MESSAGES)
     return Health(state="absent" if absent else "blind", detail=detail)
 
 
 def _text(element: Element, path: str) -> str | None:
+    """Return an element's text, or None if it is missing or a placeholder such as `N/A`."""
     text = (element.findtext(path) or "").strip()
     return None if _NO_VALUE.fullmatch(text) else text
 
 
 def _number(element: Element | None, *paths: str) -> float | None:
-    """The first that is a number. Anything else is unknown."""
+    """Return the first number found at `paths`, without its unit, or None."""
     texts = (_text(element, path) or "" for path in paths if element is not None)
     return next((float(found[1]) for found in map(_NUMBER.fullmatch, texts) if found), None)
 
@@ -83,12 +118,15 @@ def _integer(element: Element, path: str) -> int | None:
 
 def _gpu(index: int, gpu: Element) -> Gpu:
     power = gpu.find("gpu_power_readings")
-    power = gpu.find("power_readings") if power is None else power
-    said = {text.strip() for each in gpu if each.tag != "processes" for text in each.itertext()}
+    if power is None:
+        power = gpu.find("power_readings")  # older drivers
+    values = {
+        text.strip() for child in gpu if child.tag != "processes" for text in child.itertext()
+    }
     temperature_c = _number(gpu, "temperature/gpu_temp")
     util = _number(gpu, "utilization/gpu_util")
-    mute = "Unknown Error" in said and temperature_c is None and util is None
-    lost = mute or "GPU is lost" in said
+    unresponsive = "Unknown Error" in values and temperature_c is None and util is None
+    lost = unresponsive or "GPU is lost" in values
     processes, partial = _processes(gpu, lost=lost)
     return Gpu(
         index=index,
@@ -96,10 +134,11 @@ def _gpu(index: int, gpu: Element) -> Gpu:
         name=_text(gpu, "product_name"),
         minor=_integer(gpu, "minor_number"),
         util=util,
+        mem_util=_number(gpu, "utilization/memory_util"),
         mem_used_mib=_number(gpu, "fb_memory_usage/used"),
         mem_total_mib=_number(gpu, "fb_memory_usage/total"),
         power_w=_number(power, "power_draw", "average_power_draw", "instant_power_draw"),
-        power_limit_w=_number(power, "enforced_power_limit", "current_power_limit", "power_limit"),
+        power_limit_w=_number(power, *_POWER_LIMITS),
         temperature_c=temperature_c,
         processes=processes,
         processes_partial=partial,
@@ -108,13 +147,27 @@ def _gpu(index: int, gpu: Element) -> Gpu:
         clock_reasons=_clock_reasons(gpu),
         ecc_uncorrected=_ecc_uncorrected(gpu),
         remap=_remap(gpu),
+        recovery_action=_recovery_action(gpu),
+        reset_required=not values.isdisjoint(("GPU requires reset", "[GPU requires reset]")),
     )
 
 
+def _recovery_action(gpu: Element) -> int | None:
+    """Return the recovery action as NVML numbers it. Older drivers give two flags instead."""
+    if name := _text(gpu, "gpu_recovery_action"):
+        return _RECOVERY_ACTIONS.get(name.lower())
+    reset = _text(gpu, "gpu_reset_status/reset_required")
+    if reset == "Yes":
+        return _RECOVERY_ACTIONS["reset"]
+    if _text(gpu, "gpu_reset_status/drain_and_reset_recommended") == "Yes":
+        return _RECOVERY_ACTIONS["drain and reset"]
+    return _RECOVERY_ACTIONS["none"] if reset == "No" else None
+
+
 def _processes(gpu: Element, *, lost: bool) -> tuple[list[GpuProcess] | None, bool]:
-    """Merged by pid and slice, and whether some may be missing."""
+    """Return the GPU's processes, one per pid and MIG slice, and whether some may be missing."""
     entries = gpu.findall("processes/process_info")
-    # In place of a list that it could not get, it prints why.
+    # If nvidia-smi cannot get the process list, it prints the reason in place of the list.
     if not entries and (lost or gpu.findtext("processes", "N/A").strip() not in ("", "None")):
         return None, False
     found: dict[tuple[int, int | None], GpuProcess] = {}
@@ -126,19 +179,20 @@ def _processes(gpu: Element, *, lost: bool) -> tuple[list[GpuProcess] | None, bo
             continue
         mem_mib = _number(entry, "used_memory")
         if (pid, instance) not in found or found[pid, instance].graphics:
-            draws = _only_draws(entry, mem_mib)
-            process = GpuProcess(pid=pid, mem_mib=mem_mib, slice=instance, graphics=draws)
+            graphics = _is_graphics_only(entry, mem_mib)
+            process = GpuProcess(pid=pid, mem_mib=mem_mib, slice=instance, graphics=graphics)
             found[pid, instance] = process
     return list(found.values()), partial
 
 
-def _only_draws(entry: Element, mem_mib: float | None) -> bool:
+def _is_graphics_only(entry: Element, mem_mib: float | None) -> bool:
+    """Return whether the process only draws. Desktop programs may be listed as `C+G`."""
     kind, name = _text(entry, "type"), _text(entry, "process_name")
     return kind == "G" or (kind == "C+G" and name is not None and is_desktop_program(name, mem_mib))
 
 
 def _slices(gpu: Element) -> list[MigSlice]:
-    """Compute instances of one GPU instance share its memory, and so are one slice."""
+    """Return one slice per MIG GPU instance, since its compute instances share its memory."""
     slices = {
         instance: MigSlice(
             id=instance,
@@ -163,11 +217,12 @@ def _clock_reasons(gpu: Element) -> int | None:
 
 
 def _ecc_uncorrected(gpu: Element) -> int | None:
-    counts = [_integer(gpu, f"ecc_errors/volatile/{name}") for name in _UNCORRECTED]
+    counts = [_integer(gpu, f"ecc_errors/volatile/{name}") for name in _UNCORRECTED_ECC_COUNTERS]
     return None if set(counts) == {None} else sum(filter(None, counts))
 
 
 def _remap(gpu: Element) -> Literal["ok", "pending", "failed"] | None:
+    """Return the state of row remapping, or of page retirement on older GPUs."""
     if _text(gpu, "remapped_rows/remapped_row_failure") == "Yes":
         return "failed"
     pending = {

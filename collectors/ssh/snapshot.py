@@ -1,4 +1,4 @@
-"""Another host's processes at one moment, with the questions that grouping asks of /proc."""
+"""Holds another host's process table, parsed from the output of the probe script."""
 
 import re
 from collections import defaultdict
@@ -8,26 +8,34 @@ from dataclasses import dataclass, field
 
 from collectors.host.processes import Process, ProcessId, Stat
 
-_RECORD = re.compile(r"/proc/([0-9]+)/([a-z/0]+):(.*)", re.DOTALL)
+_RECORD = re.compile(r"/proc/([0-9]+)/([a-z/06_]+):(.*)", re.DOTALL)
 _PS_LINE = re.compile(r"^ *([0-9]+) +[0-9]+ +([0-9]+) +(\S.*?) *$", re.MULTILINE)
 _SHEPHERD = re.compile(r"([^\0]*/active_jobs/[0-9]+\.[0-9]+)/pid:([0-9]{1,9})\b")
-_USUAL_TICKS_PER_SECOND = 100
+_DEFAULT_TICKS_PER_SECOND = 100
 
 
 @dataclass
 class Snapshot:
+    """A remote host's processes at one moment.
+
+    Its methods mirror the functions of `host.processes`, so the code that groups local processes
+    into runs works on a snapshot too.
+    """
+
     hostname: str
     uptime_s: float
     ticks_per_second: int
     described: bool  # whether the command lines of GPU processes and their ancestors arrived
     stats: dict[int, Stat] = field(default_factory=dict)
     owners: dict[int, tuple[int, str]] = field(default_factory=dict)  # uid and name
+    # The pids of each pid's children.
     offspring: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    # The records of /proc/PID/NAME, or a link's target, by (PID, NAME).
     files: dict[tuple[int, str], list[str]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def hides_others(self) -> bool:
-        """As with hidepid. A pid that is missing may then well be alive."""
+        """Whether /proc hides others' processes (hidepid). If so, a missing pid may be alive."""
         return 1 not in self.stats
 
     def age_s(self, process: ProcessId) -> float:
@@ -50,17 +58,19 @@ class Snapshot:
             parent=stat.parent,
             comm=stat.comm,
             uid=self.owners[pid][0],
-            gid=-1,  # groups serve only to open a user's files
+            gid=-1,  # groups are needed only to open a user's files, which ssh mode never does
             groups=(),
             argv=tuple((arguments or stat.comm).split("\0")),
             environ={name: value for name, _, value in variables},
         )
 
     def live_stat(self, process: ProcessId) -> Stat | None:
+        """Return the process's `Stat`, or None if it has ended or its pid was reused."""
         stat = self.stats.get(process.pid)
         return stat if stat and stat.id == process and stat.alive else None
 
     def ancestors(self, process: Process) -> Iterator[Process]:
+        """Yield the process's parent, then its grandparent, and so on."""
         seen = {process.pid}  # the table was not read in one instant, so it may hold a loop
         while process.parent not in seen and (parent := self.read_process(process.parent)):
             seen.add(parent.pid)
@@ -70,28 +80,45 @@ class Snapshot:
         return list(self.offspring.get(pid, ()))
 
     def descendants(self, pid: int, without: Collection[int] = ()) -> Iterator[Stat]:
-        waiting, passed = self.children(pid), {pid, *without}
+        """Yield the living descendants of `pid`, skipping the subtrees rooted at `without`."""
+        waiting = self.children(pid)
+        excluded = {pid, *without}
         while waiting:
-            if (stat := self.stats[waiting.pop()]).alive and stat.id.pid not in passed:
+            if (stat := self.stats[waiting.pop()]).alive and stat.id.pid not in excluded:
                 yield stat
                 waiting += self.children(stat.id.pid)
 
     def open_files(self, pid: int) -> dict[int, str]:
-        """They are not fetched: most belong to other users."""
+        """Return nothing. The probe skips open files, since most belong to other users."""
         return {}
 
     def read_link(self, pid: int, name: str) -> str | None:
+        """Return the target of /proc/PID/NAME. The probe fetches `cwd`, `fd/0` and `ns/net`."""
         return next(iter(self.files.get((pid, name), ())), None) or None
+
+    def read_proc(self, pid: int, name: str) -> str | None:
+        """Return the text of /proc/PID/NAME. The probe fetches a container's routes."""
+        return "".join(self.files.get((pid, name), ())) or None
+
+    def pids(self) -> list[int]:
+        return list(self.stats)
+
+    def host_network(self) -> str | None:
+        """Return None, since the probe reports `ns/net` only for processes in containers."""
+        return None
 
 
 def read_snapshot(
     about: str, stats: str, table: str, details: Iterable[str], shepherds: str, described: bool
 ) -> Snapshot | None:
-    """From the probe's sections. None unless they list some process."""
+    """Build a snapshot from the probe's sections, or return None if they list no process.
+
+    `about` holds the clock ticks per second, the uptime and the hostname. `table` is ps's output.
+    """
     found = re.fullmatch(r"([1-9][0-9]*)? ([0-9]+\.[0-9]+) (.*)\n", about)
     if not found:
         return None
-    ticks = int(found[1] or _USUAL_TICKS_PER_SECOND)
+    ticks = int(found[1] or _DEFAULT_TICKS_PER_SECOND)
     snapshot = Snapshot(found[3], float(found[2]), ticks, described)
     for pid, _, text in _records(stats):
         with suppress(ValueError, IndexError):
@@ -101,7 +128,8 @@ def read_snapshot(
     for section in details:
         for pid, name, text in _records(section):
             snapshot.files[pid, name].append(text)
-    # A shepherd works in its job's folder, though only root may read that from /proc.
+    # A Grid Engine shepherd's working folder names its job, but only root may read that link in
+    # /proc. The shepherd's pid file lies in the same folder, so its path stands in for the link.
     for found in filter(None, map(_SHEPHERD.match, shepherds.split("\0"))):
         if not snapshot.read_link(int(found[2]), "cwd"):
             snapshot.files[int(found[2]), "cwd"] = [found[1]]
@@ -109,13 +137,16 @@ def read_snapshot(
 
 
 def _records(section: str) -> Iterator[tuple[int, str, str]]:
-    """Each starts with its file's path and ends with a NUL, which no argument can hold."""
+    """Yield the pid, file name and text of each `/proc/PID/NAME:TEXT` record.
+
+    A record ends with a NUL, which no argument or variable can hold.
+    """
     for found in filter(None, map(_RECORD.fullmatch, section.split("\0"))):
         yield int(found[1]), found[2], found[3]
 
 
 def _stat(pid: int, text: str, ticks_per_second: int) -> Stat:
-    head, _, tail = text.rpartition(")")  # the name may hold brackets of its own
+    head, _, tail = text.rpartition(")")  # the process name may itself contain brackets
     fields = tail.split()
     return Stat(
         id=ProcessId(pid, int(fields[19])),

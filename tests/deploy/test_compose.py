@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from bot.config import Config
-from collectors.settings import load
+from collectors.common.settings import load
 
 FILE = Path(__file__).parents[2] / "deploy/compose.yaml"
 
@@ -40,6 +40,18 @@ def test_only_the_collector_reaches_the_host(services):
     assert (collector["pid"], collector["uts"]) == ("host", "host")
     (gpus,) = collector["deploy"]["resources"]["reservations"]["devices"]
     assert {"gpu", "utility"} <= set(gpus["capabilities"])  # utility brings the NVML library
+
+
+def test_the_cdi_file_replaces_the_request_that_a_reload_undoes():
+    override = FILE.with_name("compose.cdi.yaml")
+    if client := compose_client():
+        command = [*client, "-f", FILE, "-f", override, "config"]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    else:
+        text = override.read_text().replace("deploy: !reset null", "deploy: null")
+    collector = yaml.safe_load(text)["services"]["collector"]
+    assert not collector.get("deploy")
+    assert "nvidia.com/gpu=all" in str(collector["devices"])
 
 
 @pytest.mark.parametrize(

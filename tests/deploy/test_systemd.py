@@ -21,12 +21,12 @@ pytestmark = [
 
 
 def complaints(text, path):
-    """Of most mistakes systemd only warns, so what it says counts as much as its status."""
+    """systemd only warns of most mistakes, so its output counts as much as its exit status."""
     path.write_text(text.replace(INSTALLED, str(BIN)))
     result = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
     said = (result.stdout + result.stderr).splitlines()
-    ours = [line for line in said if path.name in line]
-    return [*said, f"exit status {result.returncode}"] if result.returncode else ours
+    about_unit = [line for line in said if path.name in line]
+    return [*said, f"exit status {result.returncode}"] if result.returncode else about_unit
 
 
 def setting(name, key):

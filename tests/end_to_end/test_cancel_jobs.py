@@ -53,13 +53,12 @@ async def test_two_nodes_are_signalled_together_or_not_at_all(slurm, site):
 
 async def test_a_node_that_was_lost_before_the_job_began_is_not_left_out(slurm, site):
     lab = await site(slurm)
-    await until(lambda: lab.has_reported("gpu2"), 60)
     lab.collectors["gpu2"].kill()
     job = slurm.submit(f"srun {lab.toy} {SAVES}", "-N2", "--gres=gpu:1")
     await lab.place_job(job, ranks=2)
     await lab.bot.run_where()
 
-    async def refused():  # once the scheduler has told of the job
+    async def refused():  # once the scheduler has reported the job
         return "gpu2 is unreachable" in (await lab.bot.cli("cancel", job)).stderr
 
     await until(refused, 60)

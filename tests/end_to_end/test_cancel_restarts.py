@@ -1,37 +1,11 @@
 """The bot is killed in each stage of a cancel, under a remote collector and a real job."""
 
-import json
-import sqlite3
-from contextlib import closing
-
 import pytest
 
+from tests.support.dying import DYING_BOT, stored_stage
 from tests.support.processes import until
 
 pytestmark = pytest.mark.heavy
-
-# Runs the real bot, and kills it the moment that the named stage has been stored.
-DYING_BOT = """
-import os, signal, sys
-from bot.cancel.record import Cancel
-from bot.cli.main import main
-from bot.store.records import Store
-
-stage, commit = sys.argv.pop(1), Store.commit
-
-def commit_then_die(self, changes, *rest):
-    commit(self, changes, *rest)
-    if any(isinstance(each, Cancel) and each.stage == stage for each in changes):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-Store.commit = commit_then_die
-main()
-"""
-
-
-def stored_stage(bot):
-    with closing(sqlite3.connect(bot.state_dir / "gpuward.db")) as database:
-        return json.loads(database.execute("SELECT state FROM cancels").fetchone()[0])["stage"]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import signal
 import psutil
 import pytest
 
+from collectors.cancel.script_pause import ScriptPauses
 from collectors.host.processes import read_process
-from collectors.pauses import Pauses
 from tests.support.processes import until
 from tests.support.serve import slack_settings
 
@@ -21,6 +21,7 @@ SAVES = "--on_sigterm save --output_dir out"
         pytest.param("srun {train} && rm -r out", "--save", id="it-cleans-up-after-srun"),
         pytest.param("bash -c '{train}; rm -r out'; rm -r out", "--save", id="two-shells"),
         pytest.param("bash <<END && rm -r out\n{train}\nEND", "--save", id="a-here-document"),
+        pytest.param("script -qfc '{train} && rm -r out' /dev/null", "--save", id="in-script"),
         pytest.param("{train} || rm -r out", "--now", id="it-acts-on-a-failure"),
     ],
 )
@@ -67,6 +68,24 @@ async def test_a_pause_outlasts_a_collector_and_ends_with_the_cancel(slurm, site
 
 
 @pytest.mark.heavy
+async def test_calling_it_off_leaves_no_wrapper_stopped(slurm, site, slack):
+    lab = await site(slurm, slack_settings(slack) | {"cancel.save_timeout": 1})
+    script = f"script -qfc '{lab.toy} --on_sigterm nothing; true' /dev/null; true"
+    job = slurm.submit(script, "-w", "gpu1", "--gres=gpu:1")
+    (rank,) = await lab.place_job(job)
+    await lab.bot.run_where()
+    offer = await (await slack.command("/cancel", job, "U2")).wait("Cancel")
+    await slack.click(offer, "Save and cancel", "U2")
+    question = await slack.wait_for("has not saved", 60, visibility="channel")
+    assert rank.parent().status() == psutil.STATUS_STOPPED
+    await slack.click(question, "Call it off", "U2")
+    await until(lambda: all(each.status() != psutil.STATUS_STOPPED for each in rank.parents()))
+    log = slurm.folder / f"slurm-{job}.out"
+    size = log.stat().st_size
+    await until(lambda: log.stat().st_size > size)
+
+
+@pytest.mark.heavy
 async def test_a_shell_that_reads_the_trainers_output_is_left_to_read_it(slurm, site):
     lab = await site(slurm, {"cancel.save_timeout": 1})
     script = f"while read -r line; do echo $line; done < <({lab.toy} --on_sigterm nothing)"
@@ -81,7 +100,7 @@ async def test_a_shell_that_reads_the_trainers_output_is_left_to_read_it(slurm, 
 
 async def test_a_pause_lapses_unless_it_is_asked_for_again(children):
     now, child = 0, children.start(["sleep", "600"])
-    shell, pauses = read_process(child.pid).id, Pauses(lambda: now)
+    shell, pauses = read_process(child.pid).id, ScriptPauses(lambda: now)
     for now in (0, 80):  # noqa: B007
         pauses.pause([shell])
     await until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED)

@@ -38,7 +38,7 @@ async def test_through_tee(machine):
     await cancel_and_resume(bot, machine.children, machine.folder, "hf_train")
 
 
-async def test_under_two_rank_torchrun_with_a_save_longer_than_its_patience(machine):
+async def test_under_two_rank_torchrun_with_a_save_longer_than_its_shutdown_timeout(machine):
     bot = await machine.serve()
     launcher = f"{BIN / 'torchrun'} --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
     command = (

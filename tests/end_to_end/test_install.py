@@ -1,6 +1,7 @@
 """The demo, after each way of installing."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -61,6 +62,7 @@ async def test_installed_elsewhere_the_demo_and_serve_work(package, children, tm
     assert demo.returncode == 0, shown
     for words in ("Simulated GPU", "is slow on", "GPU clash on", "Saved and cancelled sweep"):
         assert words in shown
+    assert re.search(r"resnet .* has resumed, and is at step \d+", shown)
     assert trainers and not any(each.is_running() for each in trainers)
     assert list(scratch.iterdir()) == []
     assert "Watching" in serve_log.read_text()

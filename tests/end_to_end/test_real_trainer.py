@@ -25,8 +25,9 @@ async def test_a_hang_and_a_clash_give_one_message_each(machine, slack):
     await bot.run_where(lambda run: run["step"] == 17, 180)
 
     listing = await (await slack.command("/gpus")).wait("GPUs free")
-    assert re.search(rf"gpu1 +0 +{ME} +97% +20/80G\s+hf_train \(gpu1:\d+\) +17/200", listing.text)
-    assert re.search(r"gpu1 +1 +free", listing.text)
+    assert f"GPU 0: {ME} · 97% load · 20/80G\nGPU 1" in listing.text
+    assert re.search(r"GPU 1[,\d]*: free", listing.text)
+    assert re.search(rf"hf_train \(gpu1:\d+\).*\n{ME} · gpu1 GPU 0 · step 17/200", listing.text)
 
     stall = await slack.wait_for("stalled", 30)
     assert stall.pings == {"U1"}

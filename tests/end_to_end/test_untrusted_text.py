@@ -5,7 +5,9 @@ import sys
 from tests.support.serve import slack_settings
 
 SECRETS = ["hf_" + "a1" * 17, "0123456789abcdef" * 2, "hunter2secret"]
-TOLD = f"--hf_token={SECRETS[0]} WANDB_API_KEY={SECRETS[1]} https://me:{SECRETS[2]}@example.com/x"
+ARGUMENTS = (
+    f"--hf_token={SECRETS[0]} WANDB_API_KEY={SECRETS[1]} https://me:{SECRETS[2]}@example.com/x"
+)
 SCRIPT = """
 import os, sys, time
 while not os.path.exists("go"):
@@ -21,7 +23,7 @@ async def test_it_reaches_no_message_event_log_or_database(machine, slack):
     (machine.folder / "script/train.py").write_text(SCRIPT)
     bot = await machine.serve(slack_settings(slack), "--record", machine.folder / "events.jsonl")
     trainer = machine.children.start(
-        [sys.executable, "train.py", *TOLD.split()],
+        [sys.executable, "train.py", *ARGUMENTS.split()],
         log=machine.folder / "script/train.log",
         env={"GPUWARD_RUN_NAME": "<!channel> @here `x`", "WANDB_API_KEY": SECRETS[1]},
         cwd=machine.folder / "script",

@@ -121,6 +121,44 @@ async def test_its_own_output_is_not_taken_for_the_runs_log(children, tmp_path, 
     assert await watch.status() == 0
 
 
+@pytest.mark.parametrize(
+    ("log", "says"),
+    [("out/a/train.log", "does not exist yet"), ("out/**/*.log", "Nothing matches")],
+)
+async def test_it_waits_for_a_folder_that_the_run_will_create(children, tmp_path, log, says):
+    watch = Watch(children, tmp_path, "--log", log, "--log-file", "out/watch.log")
+    await watch.prints("waiting for its log")
+    await asyncio.sleep(1)  # several intervals, in which it must not repeat itself
+    (tmp_path / "out").mkdir()  # fails if watch has created it
+    (tmp_path / "out/a").mkdir()
+    (tmp_path / "out/a/train.log").write_text("step 6/6 loss 1.0\n")
+    assert await watch.status() == 0
+    for text in (watch.log.read_text(), (tmp_path / "out/watch.log").read_text()):
+        assert (text.count(says), text.count("waiting for its log")) == (1, 1)
+        assert "has finished" in text
+
+
+async def test_its_variables_lose_trailing_blanks(children, tmp_path):
+    (tmp_path / "a.log").write_text("step 5/20 loss 2.0\n")
+    variables = {"LOG": "a.log \r", "RUN_NAME": "llama\r", "STALL_AFTER": " ", "OUTPUT_DIR": "\r"}
+    env = {f"GPUWARD_{name}": value for name, value in variables.items()}
+    await Watch(children, tmp_path, env=env).prints(r"\] llama \| .*step 5/20")
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--log", "a.log", "--interval", "0"], "--interval: must be more than 0"),
+        (["--log", "a.log", "--log-file", "typo/watch.log"], "typo does not exist"),
+        (["--log", "watch.out/a.log"], "Not a directory"),
+    ],
+)
+async def test_bad_usage_is_explained(children, tmp_path, options, complaint):
+    watch = Watch(children, tmp_path, *options)
+    assert await watch.status() == 2
+    assert complaint in watch.log.read_text()
+
+
 async def test_a_folder_is_no_log(tmp_path):
     result = await gpuward("watch", "--log", tmp_path)
     assert (result.returncode, "use --output-dir" in result.stderr) == (2, True)

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from importlib.metadata import entry_points
 
-import bot.cli.running  # noqa: F401
+import bot.cli.serve  # noqa: F401
 
 (script,) = entry_points(group="console_scripts", name="gpuward")
 main = script.load()

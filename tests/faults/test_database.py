@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from bot.cards import Card, Notice
 from bot.config import Config
 from bot.engine import Engine
 from bot.store import schema
 from bot.store.database import StateError
 from bot.store.opening import open_store
+from bot.text.cards import Card, Notice
 from tests.faults.parts import Publisher, command
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/database-1.sql"
@@ -129,7 +129,7 @@ def test_a_backup_moved_in_under_a_running_bot_is_not_overwritten(stored, tmp_pa
     with open_store(stored.parent) as store:
         (tmp_path / "backup").replace(stored)
         say(store, "key")
-        assert (store.messages.unsent(), store.is_in_trouble) == (["key"], True)
+        assert (store.messages.unsent(), store.is_degraded) == (["key"], True)
     assert stored.read_bytes() == before
 
 

@@ -53,7 +53,7 @@ class Disk:
         """With a mount over it, since one with open files cannot be remounted."""
         self._run("mount", "--bind", "-o", "ro", self._mounted_at, self._mounted_at)
 
-    def mend(self):
+    def repair(self):
         if (self.folder / "filler").exists():
             (self.folder / "filler").unlink()
         else:
@@ -89,7 +89,7 @@ async def test_a_failing_disk_stops_no_alert_and_no_command(make_bot, slack, dis
     await (await slack.command("/gpus", "mute idle 2h", user="U3")).wait("Muted")
     assert await problems(bot) == {"state"}
 
-    disk.mend()
+    disk.repair()
     await becomes(bot)
     assert bot.output.count(reason) == bot.output.count(" again") == 1
     bot.kill()
@@ -136,7 +136,7 @@ async def test_a_bot_that_outgrows_its_reserve_carries_on_from_memory(make_bot, 
     await box.send(*(box.event("run", run=f"r{n}", command="x") for n in range(100)))
     await box.stall("small")
     await slack.wait_for("run small .*stalled")
-    disk.mend()
+    disk.repair()
     await becomes(bot)
     bot.kill()
     await disk.start(bot)

@@ -20,19 +20,19 @@ from pydantic import BaseModel
 from bot.alerts import messages
 from bot.bus import Bus
 from bot.cancel.report import CALL_OFF, STOP_NOW
-from bot.cards import Notice
-from bot.commands import listings
+from bot.commands import json_views
 from bot.commands.base import Caller
-from bot.commands.router import ANSWERS, SHARE, Commands
+from bot.commands.router import CONFIRMATION_ACTIONS, SHARE, Commands
 from bot.config import Config
 from bot.engine import Engine
+from bot.ingest import limits
 from bot.slack.blocks import render
-from bot.state import limits
 from bot.store.opening import open_store
 from bot.terminal.text import as_text
+from bot.text.cards import Notice
+from collectors.common.units import format_duration, parse_duration
 from collectors.events import BadEventError, Event, parse_event
-from collectors.ssh.hosts import MOST_HOSTS, expand_hosts
-from collectors.units import format_duration, parse_duration
+from collectors.ssh.hosts import MAX_HOSTS, expand_hosts
 from tests.support.timeline import START, Timeline
 
 ADMIN = Caller("the admin", admin=True)
@@ -117,7 +117,7 @@ async def look_around(bus):
     commands = Commands(bus)
     for text in ["", "runs", "users", "free", "alerts", "usage", *NAMES, "cancel a", "cancel 1"]:
         show((await commands.run("gpus", text, ADMIN)).card)
-    for listing in (listings.list_gpus, listings.list_runs, listings.list_alerts):
+    for listing in (json_views.list_gpus, json_views.list_runs, json_views.list_alerts):
         json.dumps(listing(bus.engine), allow_nan=False)
 
 
@@ -178,7 +178,7 @@ WORDS = [
 ]
 TEXTS = st.lists(st.sampled_from(WORDS) | st.text(max_size=3), max_size=4).map(" ".join)
 ACTIONS = [
-    *sorted(ANSWERS | {STOP_NOW, CALL_OFF, SHARE, ""}),
+    *sorted(CONFIRMATION_ACTIONS | {STOP_NOW, CALL_OFF, SHARE, ""}),
     *[messages.ACKNOWLEDGE, messages.NORMAL, messages.OFFER_CANCEL, messages.SHOW_LOG],
     messages.SNOOZE,
 ]
@@ -243,6 +243,6 @@ def test_hosts_are_few_and_no_option_for_ssh_or_else_refused(pattern):
     except ValueError as error:
         assert "`" in str(error)
     else:
-        assert len(set(hosts)) == len(hosts) <= MOST_HOSTS
+        assert len(set(hosts)) == len(hosts) <= MAX_HOSTS
         assert not any(host.startswith("-") or set(host) & set("[], %") for host in hosts)
         assert expand_hosts(hosts) == hosts

@@ -18,7 +18,9 @@ KILLS = 50
 NODE_DOWN_S = 8
 
 
-class Lives:
+class BotProcesses:
+    """Starts and kills one bot process after another, each forked from the same parent."""
+
     def __init__(self, children, bot):
         script = [sys.executable, Path(__file__).with_name("forking.py")]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
@@ -39,7 +41,7 @@ class Lives:
 
 
 class Trainer(Publisher):
-    """One run, on a node of its own, that the bot judges by its rhythm."""
+    """One run, on a node of its own, that the bot judges by its usual pauses."""
 
     step = 0
 
@@ -60,7 +62,11 @@ class Trainer(Publisher):
 async def test_fifty_kills_lose_nothing_and_double_nothing(make_bot, children, slack, monkeypatch):
     slack.rate_limit, chance = False, random.Random(7)
     bot = make_bot({"rules.node_down.after": NODE_DOWN_S, "rules.slow.enabled": False})
-    lives, box, trainer = Lives(children, bot), Publisher(bot), Trainer(bot, "rack", ago_s=9000)
+    processes, box, trainer = (
+        BotProcesses(children, bot),
+        Publisher(bot),
+        Trainer(bot, "rack", ago_s=9000),
+    )
 
     async def keep_alive():
         await box.send(box.event("heartbeat"))
@@ -73,12 +79,12 @@ async def test_fifty_kills_lose_nothing_and_double_nothing(make_bot, children, s
 
         await until(probe, 90, what=lambda: bot.output[-3000:])
 
-    await lives.begin()
+    await processes.begin()
     await trainer.send(trainer.event("run", run="steady", name="steady", user="ana"))
     for seconds, working in ((600, True), (240, False), (600, True)):
         await trainer.play(seconds, working=working)
-    await lives.end(signal.SIGTERM)
-    await lives.begin()
+    await processes.end(signal.SIGTERM)
+    await processes.begin()
     await slack.connected()
     await box.stall("seen")
     await wait_for(lambda: alerts_about(slack, "seen"))
@@ -119,15 +125,15 @@ async def test_fifty_kills_lose_nothing_and_double_nothing(make_bot, children, s
                 accepted.clear()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(accepted.wait(), 0.5)
-                await lives.end()
+                await processes.end()
         else:  # most of the work is done within a few hundredths of a second
             await asyncio.sleep(chance.choice([0.005, 0.02, 0.05, 0.3]) * chance.random())
-            await lives.end()
+            await processes.end()
         if chance.random() < 0.2:  # and once more, as it starts
-            await lives.begin(wait=False)
+            await processes.begin(wait=False)
             await asyncio.sleep(0.2 * chance.random())
-            await lives.end()
-        await lives.begin()
+            await processes.end()
+        await processes.begin()
         # What died with the bot is sent again.
         if not await has_stalled(name):
             await box.stall(name)
@@ -136,24 +142,24 @@ async def test_fifty_kills_lose_nothing_and_double_nothing(make_bot, children, s
             await box.finish(before)
             await until(lambda before=before: has_ended(before))
 
-    await lives.end()
+    await processes.end()
     await asyncio.sleep(NODE_DOWN_S + 1)
-    await lives.begin()
+    await processes.begin()
     await asyncio.sleep(1.5)  # a sweep for silent nodes passes
     await box.finish(names[-1])
     await box.finish("seen")
 
-    def is_told(name):
+    def is_reported(name):
         found = alerts_about(slack, name)
         return found and replies_to(slack, found[0]) and not found[0].buttons
 
-    await wait_for(lambda: all(map(is_told, ["seen", *names])))
+    await wait_for(lambda: all(map(is_reported, ["seen", *names])))
     for name in ["seen", *names]:
         (alert,) = alerts_about(slack, name)
         assert len(replies_to(slack, alert)) == 1, name
     assert "cknowledged" in alerts_about(slack, "seen")[0].revisions[1].text
-    told = {alerts_about(slack, name)[0].ts for name in ["seen", *names]}
-    others = [m for m in slack.messages if not m.user and (m.thread_ts or m.ts) not in told]
+    threads = {alerts_about(slack, name)[0].ts for name in ["seen", *names]}
+    others = [m for m in slack.messages if not m.user and (m.thread_ts or m.ts) not in threads]
     assert [each.text for each in others] == []
     assert await box.stalled() == {"hushed"}
     assert any(method.startswith("conversations.hist") for _, method, _ in slack.calls)

@@ -11,7 +11,7 @@ from benchmarks.fleet import SimulatedNode
 from bot.app import running
 from bot.config import Config
 from bot.http import publishing
-from bot.state import admission, limits
+from bot.ingest import admission, limits
 from collectors.events import (
     BadEventError,
     Gpu,
@@ -22,9 +22,9 @@ from collectors.events import (
     RunEvent,
     parse_event,
 )
-from collectors.fitting import fitted
 from collectors.link.backlog import Backlog
-from collectors.link.frames import MOST_BYTES
+from collectors.link.frames import MAX_BYTES
+from collectors.link.truncate import truncate_jobs_event
 from tests.faults.parts import Publisher, post, session_with
 from tests.support.processes import until
 
@@ -51,7 +51,7 @@ def nested(depth):
 
 
 @pytest.mark.parametrize(
-    ("make", "most", "said"),
+    ("make", "limit", "said"),
     [
         (lambda n: event(name="é" * n), 4096, "field `name`: over 4,096 characters"),
         (lambda n: event(logs=["x" * n]), 4096, "field `logs.0`: over 4,096 characters"),
@@ -62,10 +62,10 @@ def nested(depth):
         (lambda n: event(command="x " * 500 * n), 1048, "the event is over 1 MiB"),
     ],
 )
-async def test_each_limit_is_reached_and_not_passed(bot, make, most, said):
-    status, error = await publish(bot, event(node="first"), make(most + 1))
+async def test_each_limit_is_reached_and_not_passed(bot, make, limit, said):
+    status, error = await publish(bot, event(node="first"), make(limit + 1))
     assert (status, error.startswith(f"line 2: {said}")) == (400, True), error
-    assert await publish(bot, make(most)) == (200, None)
+    assert await publish(bot, make(limit)) == (200, None)
     await until(lambda: bot.cluster.nodes)
     assert list(bot.cluster.nodes) == ["box"]
 
@@ -97,7 +97,7 @@ def queue_of(count, name="finetune-llama-70b-lr3e-4"):
 @pytest.mark.heavy
 async def test_a_queue_of_50_000_jobs_and_a_node_of_64_gpus_are_real_use(bot):
     backlog, processes = Backlog(), [GpuProcess(pid=pid, run=f"r{pid}") for pid in range(48)]
-    backlog.add(fitted(queue_of(50_000)))
+    backlog.add(truncate_jobs_event(queue_of(50_000)))
     gpus = [Gpu(index=index, uuid=str(index), processes=processes) for index in range(64)]
     wide = GpuEvent(time=1, node="wide", gpus=gpus).model_dump_json()
     assert await publish(bot, backlog.after(-1)[0].line.decode(), wide) == (200, None)
@@ -107,10 +107,10 @@ async def test_a_queue_of_50_000_jobs_and_a_node_of_64_gpus_are_real_use(bot):
 
 
 def test_a_queue_that_cannot_fit_loses_only_waiting_jobs():
-    Backlog().add(sent := fitted(queue_of(20_000, name="x" * 1000)))
+    Backlog().add(sent := truncate_jobs_event(queue_of(20_000, name="x" * 1000)))
     jobs = parse_event(sent.model_dump_json()).jobs
     assert sum(job.state == "running" for job in jobs) == 2000 < len(jobs) < 20_000
-    assert fitted(short := queue_of(1000)) == short
+    assert truncate_jobs_event(short := queue_of(1000)) == short
 
 
 @pytest.mark.parametrize("kind", ["progress", "run_ended"])
@@ -123,7 +123,7 @@ async def test_nobody_speaks_of_a_collectors_run_under_another_nodes_name(bot, k
 
 
 async def test_publishers_create_only_so_many_nodes(bot, monkeypatch):
-    monkeypatch.setattr(admission, "MOST_NODES", 3)
+    monkeypatch.setattr(admission, "MAX_NODES", 3)
     beats = [event("heartbeat", node=name) for name in "abcd"]
     status, error = await publish(bot, *beats)
     assert (status, error.startswith("line 4: field `node`")) == (409, True)
@@ -132,7 +132,7 @@ async def test_publishers_create_only_so_many_nodes(bot, monkeypatch):
     assert [(await publish(bot, each))[0] for each in beats] == [200, 200, 200, 409]
 
 
-@pytest.mark.parametrize("limit", ["MOST_RUNS", "MOST_RUNS_ON_A_NODE"])
+@pytest.mark.parametrize("limit", ["MAX_RUNS", "MAX_RUNS_ON_A_NODE"])
 async def test_publishers_create_only_so_many_runs(bot, monkeypatch, limit):
     monkeypatch.setattr(admission, limit, 2)
     assert (await publish(bot, *(event(run=name) for name in "abc")))[0] == 409
@@ -144,13 +144,13 @@ async def test_publishers_create_only_so_many_runs(bot, monkeypatch, limit):
 
 
 async def test_runs_that_end_leave_room_on_their_node(bot, monkeypatch):
-    monkeypatch.setattr(admission, "MOST_RUNS_ON_A_NODE", 2)
-    lives = (event(kind, run=name) for name in "abcd" for kind in ("run", "run_ended"))
-    assert await publish(bot, *lives) == (200, None)
+    monkeypatch.setattr(admission, "MAX_RUNS_ON_A_NODE", 2)
+    short_runs = (event(kind, run=name) for name in "abcd" for kind in ("run", "run_ended"))
+    assert await publish(bot, *short_runs) == (200, None)
 
 
 def test_the_pace_allows_a_burst_and_then_its_rate_even_if_the_clock_steps_back():
-    pace = admission.Pace()
+    pace = admission.RateLimiter()
 
     def admitted(now):
         return sum(not pace.wait_s(now) and not pace.spend() for _ in range(20_000))
@@ -160,10 +160,10 @@ def test_the_pace_allows_a_burst_and_then_its_rate_even_if_the_clock_steps_back(
 
 
 def test_a_whole_backlog_with_the_longest_queue_is_within_the_burst():
-    backlog, pace = Backlog(), admission.Pace()
+    backlog, pace = Backlog(), admission.RateLimiter()
     while not backlog.dropped:
         backlog.add(RunEvent(time=1, node="a", run="a", command="x" * 4000))
-    for size in [*(len(entry.line) for entry in backlog.after(-1)), MOST_BYTES]:
+    for size in [*(len(entry.line) for entry in backlog.after(-1)), MAX_BYTES]:
         pace.spend(size)
     assert pace.wait_s(0) == 0
 
@@ -217,7 +217,7 @@ async def test_too_many_requests_are_told_when_to_return(bot, monkeypatch):
 
 
 async def test_slow_large_requests_hold_only_so_much_memory(bot, monkeypatch):
-    monkeypatch.setattr(publishing, "MOST_BYTES_IN_FLIGHT", 1000)
+    monkeypatch.setattr(publishing, "MAX_BYTES_IN_FLIGHT", 1000)
     finish = asyncio.Event()
 
     async def slowly():

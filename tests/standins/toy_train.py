@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 import time
@@ -26,7 +27,8 @@ signals = []
 
 def note_signal(*_):
     signals.append(time.time())
-    print("got SIGTERM", flush=True)
+    # print() would raise if the signal had interrupted another print().
+    os.write(sys.stdout.fileno(), b"got SIGTERM\n")
 
 
 def save(step, *, finish=True):

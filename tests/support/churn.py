@@ -1,5 +1,6 @@
 """Short runs coming and going for days, through the real engine and store on a supplied clock."""
 
+import asyncio
 import random
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -14,19 +15,21 @@ from bot.store.messages import PRINTED
 from bot.store.records import Store
 from bot.store.snapshots import Snapshots
 from collectors import events
+from collectors.common.units import DAY
 from collectors.requests import Answer, StopStatus
-from collectors.units import DAY
 from tests.support.timeline import START
 
 _GPUS = 8
 _POLLS_PER_RUN = 4
 _POLLS_PER_SNAPSHOT = 20
-_NODE_LIFE_S = 2 * DAY  # then one of another name replaces it, as in a cloud
-_FATES = {"finished": 85, "failed": 5, "nan": 4, "muted": 2, "cancelled": 4}
+_NODE_LIFETIME_S = 2 * DAY  # then a node with a new name replaces it, as in a cloud
+_OUTCOME_WEIGHTS = {"finished": 85, "failed": 5, "nan": 4, "muted": 2, "cancelled": 4}
 
 
 @dataclass
 class _Run:
+    """One simulated run. `fate` is how it will go, a key of `_OUTCOME_WEIGHTS`."""
+
     id: str
     user: str
     pid: int
@@ -35,7 +38,7 @@ class _Run:
 
 
 class Churn:
-    """One node at a time, with a run on each GPU. Polls are spaced to give `runs_per_day`."""
+    """A simulated node with a run on each GPU. Polls are spaced to give `runs_per_day`."""
 
     def __init__(self, database, runs_per_day):
         # Only sizes matter here.
@@ -57,11 +60,12 @@ class Churn:
             self._changes = []
             if poll % _POLLS_PER_SNAPSHOT == 0:
                 self._snapshots.store_part(self.now)
+                asyncio.run(self.store.archive.catch_up())
             for key in self.store.messages.unsent():
                 self.store.messages.mark_sent(self.store.messages.get(key), PRINTED)
 
     def _poll(self):
-        if (name := f"node{self.now // _NODE_LIFE_S:.0f}") != self._node:
+        if (name := f"node{self.now // _NODE_LIFETIME_S:.0f}") != self._node:
             self._node, self._runs = name, {}
             self.engine.cluster.node(self._node, self.now).source = "collector"
         self._send(events.HeartbeatEvent, interval_s=self._poll_s)
@@ -83,7 +87,10 @@ class Churn:
         self._send(events.JobsEvent, jobs=[])
 
     def _start(self):
-        pid, (fate,) = next(self._pids), self._random.choices([*_FATES], _FATES.values())
+        pid, (fate,) = (
+            next(self._pids),
+            self._random.choices([*_OUTCOME_WEIGHTS], _OUTCOME_WEIGHTS.values()),
+        )
         run = _Run(f"{self._node}:{pid}", f"user{pid % 5}", pid, fate)
         job = f"{pid // 50}_{pid % 50}" if pid % 2 and fate != "cancelled" else None
         about = {"user": run.user, "started": self.now, "pids": [pid], "job": job}

@@ -1,6 +1,7 @@
 """Real Slurm and Grid Engine clusters, one per test, each with its own folder and loopback ports.
 
-Import the fixtures `slurm` and `grid_engine` into a conftest. To add to slurm.conf:
+tests/conftest.py loads this module as a plugin, so any test can use the fixtures `slurm` and
+`grid_engine`. To add to slurm.conf:
 `@pytest.mark.parametrize("slurm", ["PrivateData=jobs"], indirect=True)`.
 """
 
@@ -21,11 +22,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from collectors.schedulers.commands import local_command
+
 _STAND_INS = Path(__file__).parents[1] / "standins"
 _PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 
 
 class _Cluster:
+    """The base of both clusters: a throwaway scheduler run by a script in tests/standins."""
+
     users = ("nobody", "daemon")  # accounts that every Debian has
 
     def __init__(self, root, port, settings):
@@ -55,6 +60,16 @@ class _Cluster:
         )
         assert not (check and done.returncode), f"{argv}: {done.stdout}{done.stderr}"
         return done.stdout
+
+    def commands_as(self, user):
+        """A `RunCommand` that reaches this cluster with one account's rights."""
+        account = pwd.getpwnam(user)
+        switch = [f"--reuid={account.pw_uid}", f"--regid={account.pw_gid}", "--clear-groups"]
+
+        async def run(argv, env, timeout):
+            return await local_command(["setpriv", *switch, *argv], self.env | env, timeout)
+
+        return run
 
     def stop_controller(self):
         controller = self._controller()
@@ -115,7 +130,7 @@ class _Cluster:
 
 
 class SlurmCluster(_Cluster):
-    """Two nodes with 16 CPUs and 4 GPUs each, in the partition `gpu`."""
+    """A Slurm cluster of two nodes with 16 CPUs and 4 GPUs each, in the partition `gpu`."""
 
     nodes = ("gpu1", "gpu2")
     _stand_in = "slurm-cluster"
@@ -134,7 +149,7 @@ class SlurmCluster(_Cluster):
 
 
 class GridEngineCluster(_Cluster):
-    """One host with 16 slots, `-pe smp`, and 4 each of `gpu` (per slot) and `gpu_job`."""
+    """A Grid Engine host with 16 slots, `-pe smp`, and 4 each of `gpu` (per slot) and `gpu_job`."""
 
     nodes = ("localhost",)
     _stand_in = "gridengine-cluster"
@@ -195,10 +210,16 @@ def _running(kind, programs, settings):
             cluster._close()
 
 
+@contextmanager
+def running_slurm(extra_conf=""):
+    settings = {"CLUSTER_PROCTRACK": "pgid", "CLUSTER_EXTRA_CONF": extra_conf}
+    yield from _running(SlurmCluster, ["slurmctld", "slurmd", "sbatch", "munged"], settings)
+
+
 @pytest.fixture
 def slurm(request):
-    settings = {"CLUSTER_PROCTRACK": "pgid", "CLUSTER_EXTRA_CONF": getattr(request, "param", "")}
-    yield from _running(SlurmCluster, ["slurmctld", "slurmd", "sbatch", "munged"], settings)
+    with running_slurm(getattr(request, "param", "")) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+from functools import partial
 
 import psutil
 
@@ -16,37 +17,44 @@ def free_address():
 
 
 class Lab:
-    def __init__(self, cluster, children, folder):
+    """A bot and its collectors, running as real processes on a test cluster."""
+
+    def __init__(self, cluster, children, folder, interval_s=0.25):
         self.cluster, self._children, self._folder = cluster, children, folder
+        self._interval_s = interval_s
         self.toy = f"/usr/bin/python3 {shutil.copy(STANDINS / 'toy_train.py', cluster.folder)}"
         self.collectors, self._drivers, self._address = {}, {}, free_address()
 
     async def start(self, settings=None, *, collectors=True):
         head = {"collector.node": "head", "server.listen": self._address, "server.token": "secret"}
+        head |= {"collector.interval": self._interval_s}
         settings = head | (settings or {})
         self.bot = await Served(self._children, self._folder, settings, self.cluster.env).start()
         for node in self.cluster.nodes if collectors else ():
             self._drivers[node] = NvmlStandIn(self._folder / node)
             self.place(node)
             self.collect(node)
+        # A toy trainer can crash within seconds, which is less than a collector may take to start.
+        for node in self.collectors:
+            await until(partial(self.statuses, node), 60, what=lambda: self.bot.output)
         return self
 
-    def collect(self, node):
+    def collect(self, node, program=("gpuward-collector",)):
         folder = self._folder / node
         own = {"node": node, "bot_url": f"http://{self._address}", "token": "secret"}
-        own |= {"interval": 0.25, "state_dir": folder}
+        own |= {"interval": self._interval_s, "state_dir": folder}
         config = write_config(folder / "c.toml", {f"collector.{k}": v for k, v in own.items()})
         self.collectors[node] = self._children.start(
-            [BIN / "gpuward-collector", "--config", config],
+            [BIN / program[0], *program[1:], "--config", config],
             log=folder / "collector.log",
             env=self.cluster.env | self._drivers[node].env,
         )
 
-    async def has_reported(self, node):
-        return any(gpu["node"] == node for gpu in await self.bot.get("/v1/gpus"))
+    async def statuses(self, node):
+        return [gpu["status"] for gpu in await self.bot.get("/v1/gpus") if gpu["node"] == node]
 
     def place(self, node, *gpus):
-        """Each further argument is one GPU's pids."""
+        """Put processes on a node's stand-in GPUs. Each further argument is one GPU's pids."""
         busy = [Gpu(util=97, power_w=600, processes=[*map(Process, pids)]) for pids in gpus]
         self._drivers[node].set([*busy, *[Gpu()] * (4 - len(busy))])
 

@@ -26,7 +26,7 @@ def documented_users(*nodes):
 
 
 class Servers:
-    """One server, or a cluster."""
+    """One real nats-server process, or a cluster of them."""
 
     def __init__(self, children, folder):
         if not (program := shutil.which("nats-server") or shutil.which("/usr/sbin/nats-server")):
@@ -34,7 +34,7 @@ class Servers:
         self._program, self._children, self._folder = program, children, folder
         self._holders, self.processes = ExitStack(), {}
 
-    async def start(self, count=1, settings="", jetstream=True):
+    async def start(self, count=1, settings="", jetstream=True, limits=""):
         self._ports = {f"n{n}": [self._port() for _ in range(3)] for n in range(count)}
         self.url = ",".join(f"nats://127.0.0.1:{ports[0]}" for ports in self._ports.values())
         routes = json.dumps([f"nats://127.0.0.1:{ports[1]}" for ports in self._ports.values()])
@@ -43,11 +43,14 @@ class Servers:
                 f"server_name: {name}",
                 f'listen: "127.0.0.1:{clients}"',
                 f'http: "127.0.0.1:{monitor}"',
-                f'jetstream {{ store_dir: "{self._folder / name}" }}' * jetstream,
-                f'cluster {{ name: c, listen: "127.0.0.1:{peers}", routes: {routes} }}'
-                * (count > 1),
-                settings,
             ]
+            if jetstream:
+                lines.append(f'jetstream {{ store_dir: "{self._folder / name}"\n{limits} }}')
+            if count > 1:
+                lines.append(
+                    f'cluster {{ name: c, listen: "127.0.0.1:{peers}", routes: {routes} }}'
+                )
+            lines.append(settings)
             (self._folder / f"{name}.conf").write_text("\n".join(lines))
         await asyncio.gather(*map(self.revive, self._ports))
         return self
@@ -64,7 +67,7 @@ class Servers:
         self.processes.pop(name).wait()
 
     async def cut_off(self, name):
-        """It still takes clients, but it and the other servers no longer reach each other."""
+        """Restart a server so that it accepts clients but cannot reach the other servers."""
         self.kill(name)
         path = self._folder / f"{name}.conf"
         settings = path.read_text()
@@ -95,7 +98,7 @@ class Servers:
 
     @asynccontextmanager
     async def client(self, user=None, **options):
-        """Its `errors` gathers what the server complains of."""
+        """Connect a plain NATS client, whose `errors` list collects the server's errors."""
         import nats
 
         async def note(error):

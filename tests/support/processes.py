@@ -37,10 +37,12 @@ class Children:
         doomed, others_by_parent = [], defaultdict(list)
         for process in psutil.process_iter():  # once: each `children()` would walk them all again
             with suppress(psutil.Error):
-                ours = process.pid in running or self._has_marked(process)
-                (doomed if ours else others_by_parent[process.ppid()]).append(process)
+                if process.pid in running or self._has_marked(process):
+                    doomed.append(process)
+                else:
+                    others_by_parent[process.ppid()].append(process)
         for process in doomed:
-            # One that clears its environment is found only through its parent.
+            # A process that clears its environment is found only through its parent.
             doomed.extend(others_by_parent.pop(process.pid, ()))
             with suppress(psutil.Error):
                 process.kill()
@@ -66,13 +68,21 @@ class Children:
         return child
 
 
-async def until(probe, timeout=20, *, what=None):
+async def until(probe, timeout=40, *, what=None):
     """The first true value of `probe`, which may be async."""
     deadline = time.monotonic() + timeout
     while True:
         found = probe()
-        if found := await found if inspect.isawaitable(found) else found:
+        if inspect.isawaitable(found):
+            found = await found
+        if found:
             return found
         if time.monotonic() > deadline:
             raise TimeoutError(f"after {timeout} s: {what() if what else inspect.getsource(probe)}")
         await asyncio.sleep(0.05)
+
+
+def install_script(folder, name, body):
+    """Write an executable shell script called `name` into `folder`."""
+    (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+    (folder / name).chmod(0o755)

@@ -1,4 +1,4 @@
-"""The installed `gpuward` as a process."""
+"""Helpers that run the installed `gpuward` as a process."""
 
 import asyncio
 import getpass
@@ -19,7 +19,7 @@ ME = getpass.getuser()
 
 
 def write_config(path, settings):
-    """`settings` maps dotted keys to values."""
+    """Write a TOML file from `settings`, which maps dotted keys to values."""
 
     def toml(value):
         if isinstance(value, dict):
@@ -50,6 +50,8 @@ async def gpuward(*arguments, stdin="", program="gpuward", **options):
 
 
 class Served:
+    """A `gpuward serve` process, with its own configuration, state folder and log."""
+
     def __init__(self, children, folder, settings=None, env=None):
         self._children, self._env = children, env
         self.state_dir, self.log = folder / "state", folder / "serve.log"
@@ -87,7 +89,7 @@ class Served:
         return await gpuward(*arguments, "--config", self.config, **options)
 
     async def get(self, path):
-        """None while it is not listening."""
+        """GET a path over the bot's Unix socket. Returns None while the bot is not listening."""
         with (
             suppress(OSError, aiohttp.ClientError),
             short_name(self.state_dir / "bot.sock") as name,

@@ -1,6 +1,7 @@
 """Real sshds on loopback, behind a real jump host, with keys and configuration of their own.
 
-Import the fixture `sshd` into a conftest. Every host is this machine, with a simulated nvidia-smi.
+tests/conftest.py loads this module as a plugin, so any test can use the fixture `sshd`.
+Every host is this machine, with a simulated nvidia-smi.
 """
 
 import getpass
@@ -30,12 +31,13 @@ def smi_process(pid, mem_mib=8000, kind="C", name="python", instance="N/A"):
     )
 
 
-def smi_gpu(*processes, util=90):
+def smi_gpu(*processes, util=90, mem_util=45):
     """A process is a pid, or what `smi_process` returns."""
     listed = "".join(each if isinstance(each, str) else smi_process(each) for each in processes)
     return (
         "<product_name>Simulated A100</product_name>"
-        f"<utilization><gpu_util>{util if processes else 0} %</gpu_util></utilization>"
+        f"<utilization><gpu_util>{util if processes else 0} %</gpu_util>"
+        f"<memory_util>{mem_util if processes else 0} %</memory_util></utilization>"
         "<fb_memory_usage><total>40960 MiB</total>"
         f"<used>{8000 * len(processes)} MiB</used></fb_memory_usage>"
         f"<processes>\n{listed}</processes>"
@@ -53,12 +55,14 @@ def smi_report(*gpus):
 
 
 class Host:
+    """One sshd on loopback, with its own folder and simulated nvidia-smi."""
+
     def __init__(self, folder):
         self.folder, self.port, self.server = folder, None, None
         (folder / "bin").mkdir(parents=True)
 
     def set_gpus(self, *gpus):
-        """Each is what `smi_gpu` returns."""
+        """Set what nvidia-smi reports. Each argument is what `smi_gpu` returns."""
         self.set_nvidia_smi(f"cat <<'END'\n{smi_report(*gpus)}END")
 
     def set_nvidia_smi(self, script):
@@ -83,6 +87,8 @@ class Host:
 
 
 class SshSite:
+    """A jump host, the hosts behind it, and the ssh_config that reaches them."""
+
     def __init__(self, folder, children):
         self.folder, self._children = folder, children
         self.config = folder / "ssh_config"
@@ -125,11 +131,19 @@ class SshSite:
                 probe.bind(("127.0.0.1", 0))
                 host.port = probe.getsockname()[1]
             settings = [
-                *(f"ListenAddress 127.0.0.1:{host.port}", f"HostKey {self.folder}/host"),
-                *(f"AuthorizedKeysFile {self.folder}/client.pub", "StrictModes no", "UsePAM no"),
-                *("PasswordAuthentication no", "KbdInteractiveAuthentication no", "PidFile none"),
-                *("PermitUserRC no", "PermitOpen 127.0.0.1:*", f"Banner {host.folder}/banner"),
-                *(f"SetEnv HOME={host.folder}", *extra),
+                f"ListenAddress 127.0.0.1:{host.port}",
+                f"HostKey {self.folder}/host",
+                f"AuthorizedKeysFile {self.folder}/client.pub",
+                "StrictModes no",
+                "UsePAM no",
+                "PasswordAuthentication no",
+                "KbdInteractiveAuthentication no",
+                "PidFile none",
+                "PermitUserRC no",
+                "PermitOpen 127.0.0.1:*",
+                f"Banner {host.folder}/banner",
+                f"SetEnv HOME={host.folder}",
+                *extra,
             ]
             (host.folder / "sshd_config").write_text("\n".join(settings) + "\n")
             log = host.folder / "log"

@@ -5,10 +5,10 @@ import random
 from dataclasses import dataclass, field
 
 from bot.alerts.alert import AlertChange
-from bot.cards import Notice
 from bot.config import Config
 from bot.engine import Engine
 from bot.terminal.text import as_text
+from bot.text.cards import Notice
 from collectors.events import parse_event
 
 START = 1_800_000_000.0
@@ -18,7 +18,7 @@ MINUTE = 60
 
 @dataclass
 class Trainee:
-    """One run. Change its fields between calls to `Timeline.play`."""
+    """One simulated run. Change its fields between calls to `Timeline.play`."""
 
     id: str
     node: str
@@ -33,6 +33,10 @@ class Trainee:
     cpu_cores: float | None = None
     suspended: bool = False
     step: float = 0.0
+    # Its memory utilisation while it works. If None, its GPUs send none, as with an old collector.
+    mem_util: float | None = None
+    spin_power_w: float = 130
+    activity: dict = field(default_factory=dict)  # more fields for its activity events
 
     def load_on(self, index):
         return self.load if isinstance(self.load, str) else self.load[self.gpus.index(index)]
@@ -46,6 +50,8 @@ class Trainee:
 
 @dataclass
 class Timeline:
+    """An engine and its simulated nodes, which `play` moves forward one poll at a time."""
+
     settings: dict = field(default_factory=dict)
 
     def __post_init__(self):
@@ -64,7 +70,8 @@ class Timeline:
         pid = 100 * (len(self.changes) + len(self.engine.cluster.runs) + 1)
         run = Trainee(f"{node}-{name}", node, user, list(gpus), pid)
         self.runs.append(run)
-        self.nodes += [] if node in self.nodes else [node]
+        if node not in self.nodes:
+            self.nodes.append(node)
         about = {"name": name, "command": f"python {name}.py", "started": self.now, "pids": [pid]}
         self.send("run", run, user=user, **about | described)
         return run
@@ -108,7 +115,7 @@ class Timeline:
             self.keep(self.engine.tick(self.now))
 
     def season(self, run):
-        """Train for long enough that the run's rhythm and speed are known."""
+        """Train for long enough that the run's usual pauses and speed are known."""
         self.play(15)
         self.save(run)
         self.play(5)
@@ -118,15 +125,17 @@ class Timeline:
         if run.logs and int(run.step) > before:
             self.send("progress", run, step=int(run.step), total_steps=100_000, loss=2.0)
         ranks = [{"pid": run.pid + i, "rank": i, "cpu_cores": run.cpu_cores} for i in run.gpus]
-        self.send("activity", run, ranks=ranks, suspended=run.suspended)
+        self.send("activity", run, ranks=ranks, suspended=run.suspended, **run.activity)
 
     def _gpu(self, node, index):
         here = [run for run in self.runs if run.node == node and index in run.gpus]
         loads = {run.load_on(index) for run in here}
         if "work" in loads:
             util, power_w = self._random.randint(85, 100), self._random.gauss(550, 35)
+        elif "spin" in loads:
+            util, power_w = 100, self._random.gauss(here[0].spin_power_w, 1)
         else:
-            util, power_w = (100, self._random.gauss(130, 1)) if "spin" in loads else (0, 75)
+            util, power_w = 0, 75
         processes = [
             {
                 "pid": r.pid + index,
@@ -144,14 +153,16 @@ class Timeline:
             "processes": processes,
         }
         gpu |= {"util": util, "power_w": power_w, "power_limit_w": 700, "mem_total_mib": 81_920}
+        if known := [run for run in here if run.mem_util is not None]:
+            gpu["mem_util"] = max(run.mem_util * (run.load_on(index) == "work") for run in known)
         return gpu | {"mem_used_mib": sum(run.mem_mib for run in here)} | self.readings
 
     @property
     def alerts(self):
-        """What people were told, as in ["stall fired", "stall resolved"]."""
+        """The alerts so far, as in ["stall fired", "stall resolved"]."""
         changes = (change for _, change in self.changes if isinstance(change, AlertChange))
-        told = (each for each in changes if each.what in ("fired", "resolved"))
-        return [f"{each.alert.rule} {each.what}" for each in told]
+        reported = (each for each in changes if each.what in ("fired", "resolved"))
+        return [f"{each.alert.rule} {each.what}" for each in reported]
 
     @property
     def messages(self):

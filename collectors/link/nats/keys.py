@@ -1,4 +1,4 @@
-"""The files by which a client proves to NATS who it is. Each function raises `ConfigError`."""
+"""Reads the files with which a client authenticates to NATS."""
 
 import importlib.util
 import re
@@ -6,25 +6,32 @@ import ssl
 from pathlib import Path
 from typing import NamedTuple
 
-from collectors.settings import ConfigError, decode_saved_text
+from collectors.common.settings import ConfigError, decode_saved_text
+from collectors.link.tls import load_certificate, read_configured_file
 
 _SEED = re.compile(r"^\s*(SU[A-Z2-7]{56})\s*$", re.MULTILINE)
 _JWT = re.compile(r"^\s*(eyJ[\w-]+\.[\w-]+\.[\w-]+)\s*$", re.MULTILINE)
 
 
 class Identity(NamedTuple):
-    seed: str
-    jwt: str | None  # a bare nkey has none
+    """A NATS user's credentials, from a .creds file or from a file with only an nkey's seed."""
+
+    seed: str  # the nkey's private key
+    jwt: str | None  # None if the file holds only a seed
 
 
 def read_identity(path: Path, setting: str) -> Identity:
-    """nats-py would read for ever in a file with no JWT, and mangle one with CRLF."""
+    """Read a user's seed and JWT from a file. Raises `ConfigError`, naming `setting`, on failure.
+
+    nats-py's own parser is not used: it loops forever on a file with no JWT, and misreads a file
+    with CRLF line endings.
+    """
     if importlib.util.find_spec("nkeys") is None:
         raise ConfigError(
             f"{setting} is set, but nkeys is not installed. "
             "Install gpuward with its extra `nats`, or `pip install nkeys` beside it."
         )
-    text = decode_saved_text(_read(path, setting))
+    text = decode_saved_text(read_configured_file(path, setting))
     seed, jwt = _SEED.search(text), _JWT.search(text)
     if seed is None:
         raise ConfigError(
@@ -37,23 +44,9 @@ def read_identity(path: Path, setting: str) -> Identity:
 def present_certificate(
     context: ssl.SSLContext, cert: Path, key: Path | None, settings: tuple[str, str]
 ) -> None:
-    for path, setting in zip((cert, key), settings, strict=True):
-        if path:
-            _read(path, setting)  # OpenSSL does not say which is missing
-    try:
-        # With no password given, OpenSSL would wait for one at the terminal.
-        context.load_cert_chain(cert, key, password=b"")
-    except OSError:
-        raise ConfigError(
-            f"{settings[0]}: cannot use {cert}. It must be a PEM certificate, with its own key, "
-            f"free of a passphrase, in the same file or in {settings[1]}."
-        ) from None
+    """Load a client certificate into `context`, or raise `ConfigError`.
 
-
-def _read(path: Path, setting: str) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise ConfigError(
-            f"{setting}: {path} cannot be read: {error.strerror}. Check the path."
-        ) from None
+    `settings` holds the names of the certificate's setting and the key's, for error messages.
+    """
+    cert_setting, key_setting = settings
+    load_certificate(context, cert, key, cert_setting=cert_setting, key_setting=key_setting)

@@ -1,4 +1,4 @@
-"""The collector's end of NATS: events go into the stream, whether or not the bot is there."""
+"""The collector's end of the NATS link."""
 
 import asyncio
 import hashlib
@@ -9,169 +9,207 @@ from nats import errors
 from nats.aio.msg import Msg
 from nats.js.errors import APIError, NoStreamResponseError
 
-from collectors.clock import Clock
+from collectors.common.clock import Clock
 from collectors.config import CollectorSettings
 from collectors.events import RunEndedEvent
-from collectors.link.base import Ask, TurnedAwayError
+from collectors.link.base import Ask, LinkRejectedError
 from collectors.link.frames import Call, Pong, Refused, Result, parse_frame
 from collectors.link.nats import wire
 from collectors.link.nats.access import Access
 from collectors.link.nats.session import (
-    BROKEN,
+    CONNECTION_ERRORS,
     NatsError,
     Session,
     connected,
-    heed_cancellation,
+    raise_if_cancelled,
     reason,
 )
+from collectors.link.nats.stream import NoStorageError
 from collectors.link.remote import BATCH_BYTES, FLUSH_POLL_S, RemoteLink
 
-_HELLO_S = 5.0  # the bot may first wait for an earlier holder of the name
+# Before the bot replies, it may spend 3 s checking whether the name's previous holder is alive.
+_HELLO_TIMEOUT_S = 5.0
 _RETRY_S = 0.5
-_HEADER_BYTES = 512
-_OVER_STREAMS_LIMIT = 10054  # JetStream's code for "message size exceeds maximum allowed"
+_HEADER_BYTES = 512  # reserved for headers, which count towards the server's `max_payload`
+_MESSAGE_TOO_LARGE = 10054  # JetStream's code for "message size exceeds maximum allowed"
 
 
 class NatsLink(RemoteLink):
+    """A `Link` through NATS. Events go into a JetStream stream, even while the bot is down.
+
+    An event leaves the backlog once the stream has stored it. Requests bypass the stream.
+    """
+
     def __init__(
         self, settings: CollectorSettings, access: Access, now: Clock, ping_s: float
     ) -> None:
-        # A ping vouches for a node whose events are queued, so it comes as often as they do.
+        # Ping at least once per poll. While the node's events are queued in the stream, its pings
+        # are the bot's only evidence that the node is alive.
         super().__init__(settings, now, min(ping_s, settings.interval))
         self._access = access
         self._is_online = False
-        self._server: str | None = None  # the latest
-        self._room_bytes = 0  # in one message
-        self._bot_life: str | None = None  # of the latest bot to answer
-        self._to_recall: set[str] = set()  # runs whose descriptions the bot may have forgotten
+        self._last_server: str | None = None  # tried last when reconnecting
+        self._max_message_bytes = 0  # set on connecting
+        self._bot_connection_id: str | None = None  # the latest `Pong.life`
+        self._runs_to_describe: set[str] = set()  # the bot may have lost these runs' descriptions
 
     async def flush(self) -> None:
+        """Wait until the stream has stored every event, or the connection is down."""
         while self._is_online and self._backlog:
             await asyncio.sleep(FLUSH_POLL_S)
 
     async def run(self, answer: Ask) -> None:
-        await self._redial.run(partial(self._connect, answer))
+        """Send events and pass requests to `answer`, reconnecting as needed, until cancelled."""
+        await self._reconnector.run(partial(self._connect, answer))
 
     async def _connect(self, answer: Ask) -> None:
+        """Open one connection and use it until it fails."""
         name, inbox = f"gpuward-collector {self._node}", wire.subject(wire.INBOX, self._node)
         try:
-            async with connected(self._access, name, inbox, avoiding=self._server) as session:
-                self._is_online, self._server = True, session.server
-                self._room_bytes = session.client.max_payload - _HEADER_BYTES
-                await session.run(partial(self._listen, session, answer))
-                await session.run(partial(self._send_events, session), partial(self._ping, session))
+            async with connected(self._access, name, inbox, avoiding=self._last_server) as session:
+                self._is_online, self._last_server = True, session.server
+                self._max_message_bytes = session.client.max_payload - _HEADER_BYTES
+                await session.run(partial(self._register, session, answer))
+                await session.run(
+                    partial(self._send_events, session), partial(self._ping_forever, session)
+                )
         except NatsError as error:
-            self._redial.note_failure(error.topic, str(error), is_setting=error.is_setting)
+            self._reconnector.note_failure(error.topic, str(error), is_setting=error.is_setting)
         finally:
             self._is_online = False
 
-    async def _listen(self, session: Session, answer: Ask) -> None:
+    async def _register(self, session: Session, answer: Ask) -> None:
+        """Subscribe to the bot's requests, and claim the node's name."""
+
         async def send(reply: str, result: Result) -> None:
-            with suppress(*BROKEN):  # the bot asks again
+            with suppress(*CONNECTION_ERRORS):  # the bot repeats a request that gets no answer
                 await session.client.publish(reply, result.model_dump_json().encode())
 
-        async def take(message: Msg) -> None:
+        async def on_call(message: Msg) -> None:
             if isinstance(call := parse_frame(message.data), Call):
                 self._start_answering(call, answer, partial(send, message.reply))
 
         requests = wire.subject(wire.REQUESTS, self._node, self._backlog.stream)
-        await session.client.subscribe(requests, cb=take)
-        await self._greet(session)  # before any event: the name may be taken, or the clock wrong
+        await session.client.subscribe(requests, cb=on_call)
+        # The hello precedes every event, because the name may be taken or the clock may be wrong.
+        await self._send_hello(session)
 
-    async def _ping(self, session: Session) -> None:
+    async def _ping_forever(self, session: Session) -> None:
         while True:
             await asyncio.sleep(self._ping_s)
-            await self._greet(session)
-            heed_cancellation()
+            await self._send_hello(session)
+            raise_if_cancelled()
 
-    async def _greet(self, session: Session) -> None:
+    async def _send_hello(self, session: Session) -> None:
+        """Send a `Hello` and act on the reply. Raises `LinkRejectedError` if the bot refuses."""
         subject, hello = wire.subject(wire.HELLO, self._node), self._hello().model_dump_json()
         try:
-            reply = await session.client.request(subject, hello.encode(), _HELLO_S)
+            reply = await session.client.request(subject, hello.encode(), _HELLO_TIMEOUT_S)
         except (errors.NoRespondersError, TimeoutError):
-            return  # the stream keeps its events
+            return  # the bot is down or busy, and the stream keeps the events meanwhile
         match parse_frame(reply.data):
-            case Refused(reason=objection):
-                raise TurnedAwayError(objection)
+            case Refused(reason=refusal):
+                raise LinkRejectedError(refusal)
             case Pong() as pong:
                 self._note_clock(pong)
-                if pong.life != self._bot_life:
-                    self._bot_life = pong.life
-                    self._to_recall = {each.run for each in self._backlog.reminders(self._now())}
-                    self._has_news.set()
+                if pong.life != self._bot_connection_id:
+                    self._bot_connection_id = pong.life
+                    descriptions = self._backlog.run_descriptions(self._now())
+                    self._runs_to_describe = {event.run for event in descriptions}
+                    self._has_new_events.set()
 
     async def _send_events(self, session: Session) -> None:
-        """One message at a time, each from the oldest event not yet stored, so order holds."""
-        has_worked = False
+        """Send the backlog to the stream, forever.
+
+        To keep the events in order, only one message is in flight at a time, and each message
+        starts at the oldest event that the stream has not stored.
+        """
+        is_working = False
         while True:
-            heed_cancellation()
-            self._has_news.clear()
-            if not self._backlog and not self._to_recall:
-                await self._wait_for_news()
+            raise_if_cancelled()
+            self._has_new_events.clear()
+            if not self._backlog and not self._runs_to_describe:
+                await self._wait_for_events()
                 continue
             try:
                 await self._send_oldest(session)
-            except BROKEN as error:
-                has_worked = False
+            except CONNECTION_ERRORS as error:
+                is_working = False
                 await self._recover(session, error)
             else:
                 session.note_stream_works()
-                if not has_worked:
+                if not is_working:
                     self._note_connected(session.server)
-                has_worked = True
+                is_working = True
 
     async def _send_oldest(self, session: Session) -> None:
-        room = self._room_bytes
-        entries = self._backlog.oldest(min(BATCH_BYTES, room // 2))
-        recalled = set(self._to_recall)
-        # A bot that was killed has forgotten what it learnt last, and this end may be old news
-        # by the time that it is back.
-        ended = {each.landmark.run for each in entries if isinstance(each.landmark, RunEndedEvent)}
-        reminders = [
-            each.model_dump_json().encode()
-            for each in (self._backlog.reminders(self._now()) if recalled or ended else ())
-            if each.run in recalled or each.run in ended
-        ]
-        for lines in (reminders, [each.line for each in entries]):
-            data = wire.pack(map(self._corrected, lines))
-            if len(data) > room:
-                self._redial.say_once("size", _too_large(len(data)))
+        """Send any run descriptions that are due, and then one batch of the oldest events."""
+        max_bytes = self._max_message_bytes
+        entries = self._backlog.oldest(min(BATCH_BYTES, max_bytes // 2))
+        requested = set(self._runs_to_describe)
+        # A run's description is also resent just before its end. A bot that was killed loses its
+        # latest state, and by the time it restarts, this collector will have forgotten the run.
+        ended = {
+            entry.landmark.run for entry in entries if isinstance(entry.landmark, RunEndedEvent)
+        }
+        descriptions = self._encoded_descriptions(requested | ended)
+        for lines in (descriptions, [entry.line for entry in entries]):
+            data = wire.pack(map(self._on_bot_clock, lines))
+            if len(data) > max_bytes:
+                self._reconnector.log_once("size", _too_large_text(len(data)))
             elif lines:
                 await self._store(session, data)
-        self._to_recall -= recalled
+        self._runs_to_describe -= requested
         if entries:
             self._backlog.acknowledge(entries[-1].seq)
 
+    def _encoded_descriptions(self, runs: set[str]) -> list[bytes]:
+        if not runs:
+            return []
+        descriptions = self._backlog.run_descriptions(self._now())
+        return [event.model_dump_json().encode() for event in descriptions if event.run in runs]
+
     async def _store(self, session: Session, data: bytes) -> None:
-        # The stream drops a message that is sent again. If it has grown, the bot drops the overlap.
+        """Publish one message, and wait until the stream has stored it."""
+        # The stream drops a resent message by this id. If the batch has gained events since the
+        # first attempt, its id differs, and the bot drops the repeated events by their `seq`.
         headers = {"Nats-Msg-Id": hashlib.sha256(data).hexdigest()[:32]}
-        if self._bot_life is None:
+        if self._bot_connection_id is None:
             headers[wire.UNCHECKED_CLOCK] = repr(self._now())
         subject = wire.subject(wire.EVENTS, self._node)
         try:
-            await session.jetstream.publish(subject, data, wire.STORE_S, headers=headers)
+            await session.jetstream.publish(subject, data, wire.PUBLISH_TIMEOUT_S, headers=headers)
         except APIError as error:
-            if error.err_code == _OVER_STREAMS_LIMIT:  # or it would be sent again for ever
-                self._room_bytes = len(data) - 1
+            if error.err_code == _MESSAGE_TOO_LARGE:
+                # The stream has a lower limit than the server. Without adopting that limit, the
+                # link would resend the same message forever.
+                self._max_message_bytes = len(data) - 1
             raise
 
     async def _recover(self, session: Session, error: Exception) -> None:
-        heed_cancellation()
+        """Handle a failed publish: create the stream if it is missing, or log. Then pause."""
+        raise_if_cancelled()
         why = reason(error)
         if isinstance(error, NoStreamResponseError):
             why = "it has no leader, or the bot has not yet created it"
-            with suppress(*BROKEN):  # most nodes are not allowed to
-                if (await session.ensure_stream()).state.last_seq == 0:
+            try:
+                stream = await session.ensure_stream()
+            except NoStorageError as full:
+                why = str(full)
+            except CONNECTION_ERRORS:
+                pass  # most nodes have no permission to create the stream
+            else:
+                if stream.state.last_seq == 0:  # the stream is new, so there is nothing to report
                     await asyncio.sleep(_RETRY_S)
                     return
-        text = f"The stream {wire.STREAM} at {self._access} takes no events: {why}."
-        self._redial.note_failure("stream", text)
+        text = f"The stream {wire.STREAM} at {self._access} is not accepting events: {why}."
+        self._reconnector.note_failure("stream", text)
         session.note_stream_failure(text)
-        heed_cancellation()
+        raise_if_cancelled()
         await asyncio.sleep(_RETRY_S)
 
 
-def _too_large(size: int) -> str:
+def _too_large_text(size: int) -> str:
     return (
         f"Dropped an event of {size // 1024:,} KiB when compressed, which is more than NATS takes. "
         "Raise max_payload on its servers, and the stream's max_msg_size if it has one."

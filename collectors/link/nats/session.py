@@ -1,6 +1,11 @@
-"""One connection to NATS. Its owner calls again when it breaks, and so knows what was lost."""
+"""One connection to NATS, as used by a collector or by the bot.
+
+nats-py's automatic reconnection is turned off. The caller opens a new session when one breaks, and
+so knows when messages may have been lost.
+"""
 
 import asyncio
+import logging
 import os
 import random
 import re
@@ -15,29 +20,36 @@ from nats.aio.client import Client, RawCredentials
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError
 
+from collectors.common.settings import ConfigError
 from collectors.link import frames
 from collectors.link.nats import wire
 from collectors.link.nats.access import Access
 from collectors.link.nats.keys import Identity
-from collectors.link.tls import OUT_OF_DATE, distrust
-from collectors.settings import ConfigError
-from collectors.units import DAY
+from collectors.link.nats.stream import STORAGE_SETTINGS, create_stream, reduced_size
+from collectors.link.tls import CERTIFICATE_DATE_ERRORS, certificate_error_text
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-BROKEN = (errors.Error, OSError)
-STRANDED_S = 20.0  # longer than an election
+CONNECTION_ERRORS = (errors.Error, OSError)  # what a NATS call raises if it fails or times out
+# After the stream has failed on one server for this long, another server is tried. This is longer
+# than JetStream takes to elect a leader.
+SWITCH_SERVER_AFTER_S = 20.0
 
-_CONNECT_S, _CLOSE_S, _API_S = 3, 0.5, 3.0
-_STREAM_BYTES = 2**30
-_STREAM_AGE_S = 7 * DAY
-_REFUSED = re.compile("authorization violation|authentication (expired|revoked)")
-_NO_ENTRY = re.compile("alert.(bad.certificate|certificate|unknown.ca)")
-_NOT_CLUSTERED = 10074  # JetStream's code for "replicas > 1 not supported"
+_CONNECT_TIMEOUT_S = 3
+_CLOSE_TIMEOUT_S = 0.5
+_API_TIMEOUT_S = 3.0
+_CREDENTIALS_REFUSED = re.compile("authorization violation|authentication (expired|revoked)")
+_CLIENT_CERTIFICATE_REFUSED = re.compile("alert.(bad.certificate|certificate|unknown.ca)")
 
 
 class NatsError(ConnectionError):
-    """The text says what is wrong and how to mend it, and holds no credentials."""
+    """A NATS connection has failed. The message gives the cause and the fix, and no credentials.
+
+    `topic` names the kind of failure, so that each kind is logged only once. `is_setting` is true
+    if the likely cause is a wrong setting rather than an outage.
+    """
 
     def __init__(self, topic: str, text: str, *, is_setting: bool = False) -> None:
         super().__init__(text)
@@ -45,18 +57,27 @@ class NatsError(ConnectionError):
 
 
 class Session:
+    """A NATS client for one server, which turns every failure into a `NatsError`.
+
+    With `needs_api`, being denied the JetStream API ends the session. A collector can do without
+    that API, which it uses only to create a missing stream.
+    """
+
     def __init__(self, access: Access, server: str, *, needs_api: bool) -> None:
         self.client, self.server = Client(), server
-        self.jetstream = self.client.jetstream(timeout=_API_S)
+        self.jetstream = self.client.jetstream(timeout=_API_TIMEOUT_S)
         self._access, self._needs_api = access, needs_api
         self._error: Exception | None = None
         self._broken = asyncio.Event()
         self._failing_since: float | None = None
 
     async def run(self, *loops: Callable[[], Awaitable[T]]) -> T:
-        """Until one of them returns or raises, or the connection breaks."""
-        every: list[Callable[[], Awaitable[T]]] = [self._watch, *loops]
-        tasks = [asyncio.ensure_future(loop()) for loop in every]
+        """Run `loops` concurrently until one returns or raises, and pass on its result.
+
+        Raises `NatsError` if the connection breaks first. The remaining loops are cancelled.
+        """
+        all_loops: list[Callable[[], Awaitable[T]]] = [self._raise_when_broken, *loops]
+        tasks = [asyncio.ensure_future(loop()) for loop in all_loops]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -66,33 +87,39 @@ class Session:
         return next(task for task in tasks if task in done).result()
 
     async def ensure_stream(self) -> api.StreamInfo:
-        """One that exists is left as its operator made it."""
+        """Create the stream if it is missing, and return its info. An existing one is unchanged."""
         with suppress(NotFoundError):
             return await self.jetstream.stream_info(wire.STREAM)
-        config = api.StreamConfig(
-            name=wire.STREAM,
-            subjects=[f"{wire.EVENTS}.*"],
-            storage=api.StorageType.FILE,
-            max_bytes=_STREAM_BYTES,
-            max_age=_STREAM_AGE_S,
-        )
-        try:
-            return await self.jetstream.add_stream(config, num_replicas=3)
-        except APIError as error:
-            if error.err_code != _NOT_CLUSTERED:
-                raise
-        return await self.jetstream.add_stream(config, num_replicas=1)
+        stream = await create_stream(self.jetstream, wire.STREAM, f"{wire.EVENTS}.*")
+        if size := reduced_size(stream):
+            log.warning(
+                "Created the stream %s with %s, since JetStream has no room for 1 GiB. To keep "
+                "more events during an outage, raise %s, and then the stream's max_bytes.",
+                wire.STREAM,
+                size,
+                STORAGE_SETTINGS,
+            )
+        return stream
 
     def note_stream_works(self) -> None:
+        """Record a successful use of the stream, which resets `note_stream_failure`'s timer."""
         self._failing_since = None
 
     def note_stream_failure(self, text: str) -> None:
-        """Raises `NatsError` once another server should be tried: this one may be cut off."""
+        """Record a failed use of the stream.
+
+        Raises `NatsError` with `text` after `SWITCH_SERVER_AFTER_S` of failures, if there is
+        another server to try. This server may be cut off from the rest of its cluster.
+        """
         self._failing_since = self._failing_since or time.monotonic()
-        if len(self._access.servers) > 1 and time.monotonic() - self._failing_since > STRANDED_S:
+        if (
+            len(self._access.servers) > 1
+            and time.monotonic() - self._failing_since > SWITCH_SERVER_AFTER_S
+        ):
             raise NatsError("stream", text)
 
     async def open(self, name: str, inbox: str) -> None:
+        """Connect as the client `name`, with replies under `inbox`, or raise `NatsError`."""
         access = self._access
         try:
             identity = access.load_keys()
@@ -111,59 +138,67 @@ class Session:
                 tls=access.tls,
                 error_cb=self._note_error,
                 closed_cb=self._note_closed,
-                connect_timeout=_CONNECT_S,
+                connect_timeout=_CONNECT_TIMEOUT_S,
                 ping_interval=int(frames.PING_S),
-                # Even so it tries a first connection again, by default for two minutes.
                 allow_reconnect=False,
+                # Even without reconnection, nats-py by default retries the first connection for
+                # two minutes.
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
             )
-        except BROKEN as error:
+        except CONNECTION_ERRORS as error:
             raise self.explain(self._error or error) from None
         self._error = None
-        heed_cancellation()
+        raise_if_cancelled()
 
     async def close(self) -> None:
-        # A dead peer's full buffers would hold up the goodbye.
-        with suppress(*BROKEN):
-            async with asyncio.timeout(_CLOSE_S):
+        # Without a timeout, closing would block on a full send buffer if the server is dead.
+        with suppress(*CONNECTION_ERRORS):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                 await self.client.close()
 
     def explain(self, error: Exception) -> NatsError:
+        """Convert an error into a `NatsError` that gives the cause and the fix."""
         if isinstance(error, NatsError):
             return error
-        names, where, said = self._access.names, f"NATS at {self._access}", str(error).lower()
-        if isinstance(error, errors.AuthorizationError) or _REFUSED.search(said):
-            mend = f"Check {names.user} and {names.password}, {names.token}, or {names.creds_file}."
-            return NatsError("login", f"{where} refused the credentials. {mend}", is_setting=True)
-        if denied := re.search(r'permissions violation for (\w+) to "?([^\s"]+)', said):
+        names, where = self._access.names, f"NATS at {self._access}"
+        message = str(error).lower()
+        if isinstance(error, errors.AuthorizationError) or _CREDENTIALS_REFUSED.search(message):
+            fix = f"Check {names.user} and {names.password}, {names.token}, or {names.creds_file}."
+            return NatsError("login", f"{where} refused the credentials. {fix}", is_setting=True)
+        if denied := re.search(r'permissions violation for (\w+) to "?([^\s"]+)', message):
             text = (
                 f"{where} does not allow this user a {denied[1]} to {denied[2]}. "
                 "Give it the permissions in docs/nats.md, under the name in collector.node."
             )
             return NatsError("permission", text, is_setting=True)
         if isinstance(error, ssl.SSLCertVerificationError):
-            text = distrust(self.server, error, names.ca_file)
-            return NatsError("certificate", text, is_setting=error.verify_code not in OUT_OF_DATE)
-        if isinstance(error, ssl.SSLError) and _NO_ENTRY.search(said):
-            mend = f"Set {names.cert} to one that its authority has signed, and is in date."
-            text = f"{where} wants a client certificate, or another one. {mend}"
+            text = certificate_error_text(self.server, error, names.ca_file)
+            return NatsError(
+                "certificate", text, is_setting=error.verify_code not in CERTIFICATE_DATE_ERRORS
+            )
+        if isinstance(error, ssl.SSLError) and _CLIENT_CERTIFICATE_REFUSED.search(message):
+            fix = f"Set {names.cert} to an unexpired one, from an authority that NATS trusts."
+            text = f"{where} needs a valid client certificate. {fix}"
             return NatsError("client", text, is_setting=True)
         if isinstance(error, errors.SecureConnWantedError):
-            mend = f"Set it up there, or use nats:// and no {names.ca_file}."
-            return NatsError("tls", f"{where} does not offer TLS. {mend}", is_setting=True)
-        mend = f"Check {names.url}, and that the servers are up."
-        return NatsError("down", f"Cannot reach {where}: {reason(error)}. {mend}")
+            fix = f"Turn on TLS on the server, or use nats:// and remove {names.ca_file}."
+            return NatsError("tls", f"{where} does not offer TLS. {fix}", is_setting=True)
+        fix = f"Check {names.url}, and that the servers are up."
+        return NatsError("down", f"Cannot reach {where}: {reason(error)}. {fix}")
 
-    async def _watch(self) -> NoReturn:
+    async def _raise_when_broken(self) -> NoReturn:
         await self._broken.wait()
         raise self.explain(self._error or ConnectionError("it closed the connection"))
 
     async def _note_error(self, error: Exception) -> None:
-        said = str(error).lower()
-        if "permissions violation" not in said:
-            self._error = self._error if self._broken.is_set() else error
-        elif self._needs_api or "$js.api" not in said:
+        """Record an error that nats-py reports in the background."""
+        message = str(error).lower()
+        if "permissions violation" not in message:
+            if not self._broken.is_set():  # otherwise keep the error that broke the session
+                self._error = error
+        elif self._needs_api or "$js.api" not in message:
+            # NATS keeps the connection open after denying a subject, so the session is ended here.
             self._error = error
             self._broken.set()
 
@@ -175,7 +210,11 @@ class Session:
 async def connected(
     access: Access, name: str, inbox: str, *, needs_api: bool = False, avoiding: str | None = None
 ) -> AsyncIterator[Session]:
-    """To any server that answers. What goes wrong, in the block too, is raised as `NatsError`."""
+    """Yield a session with the first server that accepts a connection.
+
+    The servers are tried in random order, with `avoiding` last. A connection error is raised as
+    `NatsError`, even if it happens inside the `async with` block.
+    """
     failures: list[NatsError] = []
     shuffled = random.sample(access.servers, len(access.servers))
     for server in sorted(shuffled, key=lambda server: server == avoiding):
@@ -188,29 +227,35 @@ async def connected(
                 continue
             try:
                 yield session
-            except BROKEN as error:
+            except CONNECTION_ERRORS as error:
                 raise session.explain(error) from None
             return
         finally:
             await session.close()
-            heed_cancellation()
+            raise_if_cancelled()
+    # A specific failure, such as refused credentials, is more useful than "cannot reach".
     raise max(failures, key=lambda failure: failure.topic != "down")
 
 
 def _as_creds(identity: Identity) -> RawCredentials:
+    """Format an identity as the text of a .creds file, in the form that nats-py can parse."""
     return RawCredentials(
         f"-----BEGIN NATS USER JWT-----\n{identity.jwt}\n"
         f"-----BEGIN USER NKEY SEED-----\n{identity.seed}\n"
     )
 
 
-def heed_cancellation() -> None:
-    """nats-py uses `wait_for`, which before Python 3.12 may swallow a cancellation."""
+def raise_if_cancelled() -> None:
+    """Raise `CancelledError` if the current task has been cancelled but is still running.
+
+    nats-py uses `asyncio.wait_for`, which before Python 3.12 may swallow a cancellation.
+    """
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError
 
 
 def reason(error: Exception) -> str:
+    """Return a short phrase that describes a NATS or network error."""
     match error:
         case TimeoutError():
             return "no answer"

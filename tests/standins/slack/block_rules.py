@@ -1,4 +1,4 @@
-"""What Slack accepts in a message's blocks."""
+"""Checks a message's blocks against Slack's documented rules and limits."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,13 +24,14 @@ def _rule(test: Callable[[Any], object], expected: str) -> Rule:
     return lambda value, at: need(test(value), "invalid_blocks", f"{at} must be {expected}")
 
 
-def _string(most: int) -> Rule:
-    return _rule(lambda v: isinstance(v, str) and 0 < len(v) <= most, f"1 to {most} characters")
+def _string(limit: int) -> Rule:
+    return _rule(lambda v: isinstance(v, str) and 0 < len(v) <= limit, f"1 to {limit} characters")
 
 
-def _array(item: Rule, most: int) -> Rule:
+def _array(item: Rule, limit: int) -> Rule:
     def check(value: Any, at: str) -> None:
-        _rule(lambda v: isinstance(v, list) and 0 < len(v) <= most, f"1 to {most} items")(value, at)
+        sized = _rule(lambda v: isinstance(v, list) and 0 < len(v) <= limit, f"1 to {limit} items")
+        sized(value, at)
         for index, each in enumerate(value):
             item(each, f"{at}/{index}")
 
@@ -61,15 +62,15 @@ def _typed(**kinds: Rule) -> Rule:
     return check
 
 
-def _texts(most: int) -> dict[str, Rule]:
+def _texts(limit: int) -> dict[str, Rule]:
     return {
-        "plain_text": _object("text", text=_string(most), emoji=_BOOL),
-        "mrkdwn": _object("text", text=_string(most), verbatim=_BOOL),
+        "plain_text": _object("text", text=_string(limit), emoji=_BOOL),
+        "mrkdwn": _object("text", text=_string(limit), verbatim=_BOOL),
     }
 
 
-def _plain(most: int) -> Rule:
-    return _typed(plain_text=_texts(most)["plain_text"])
+def _plain(limit: int) -> Rule:
+    return _typed(plain_text=_texts(limit)["plain_text"])
 
 
 _ANY, _ID, _URL = _rule(lambda _: True, ""), _string(255), _string(3000)
@@ -143,17 +144,22 @@ _BLOCK = _typed(
 )
 
 
-def check_blocks(blocks: Any, most: int = 50) -> None:
+def check_blocks(blocks: Any, limit: int = 50) -> None:
     """Raise `RefusalError` unless the blocks are modelled above and fit Slack's limits."""
     need(isinstance(blocks, list), "invalid_blocks_format", "blocks must be an array")
     if blocks:
-        _array(_BLOCK, most)(blocks, "/blocks")
+        _array(_BLOCK, limit)(blocks, "/blocks")
     for key, group in [
         ("block_id", blocks),
         *(("action_id", list(nodes(block))) for block in blocks),
     ]:
         ids = [node[key] for node in group if key in node]
         need(len(ids) == len(set(ids)), "invalid_blocks", f"{key} repeated in {ids}")
+    for menu in (node for node in nodes(blocks) if "options" in node):
+        values = [option["value"] for option in menu["options"]]
+        need(len(values) == len(set(values)), "invalid_blocks", f"a value repeated in {values}")
+        initial = menu.get("initial_option", menu["options"][0])
+        need(initial in menu["options"], "invalid_blocks", "initial_option is not an option")
     tables = [block for block in blocks if block["type"] == "table"]
     need(len(tables) <= 1, "invalid_blocks", "only_one_table_allowed")
     need(sum(map(len, strings(tables))) <= 10_000, "invalid_blocks", "table over 10,000 characters")

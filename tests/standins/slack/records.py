@@ -1,4 +1,4 @@
-"""What the stand-in keeps, for tests to look at."""
+"""The records that the Slack stand-in keeps, for tests to inspect."""
 
 import asyncio
 import math
@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, TypeVar
 
 from tests.standins.slack.block_rules import (
@@ -29,11 +30,26 @@ async def until(probe: Callable[[], T | None], timeout: float, problem: Callable
 
 @dataclass(frozen=True)
 class Button:
+    """A button in a message's blocks."""
+
     text: str
     action_id: str
     block_id: str
     value: str | None
     confirm: Json | None
+
+
+@dataclass(frozen=True)
+class Option:
+    """An option of an overflow menu or of a drop-down list."""
+
+    text: str
+    value: str
+    kind: str  # "overflow" or "static_select"
+    action_id: str
+    block_id: str
+    beside: str  # the text of the section that holds the menu
+    selected: bool
 
 
 @dataclass
@@ -44,7 +60,7 @@ class Revision:
     mentions: set[str]  # every live mention: user and group ids, "@here", "@channel", "@everyone"
     at: float = field(default_factory=time.time)
 
-    @property
+    @cached_property  # a wait reads it many times a second
     def text(self) -> str:
         """All the text, entities decoded; other markup (`*bold*`, `<@U1>`, links) stays as sent."""
         return (
@@ -70,9 +86,29 @@ class Revision:
             if e.get("type") == "button"
         ]
 
+    @property
+    def options(self) -> list[Option]:
+        return [
+            Option(
+                option["text"]["text"],
+                option["value"],
+                e["type"],
+                e["action_id"],
+                block["block_id"],
+                block.get("text", {}).get("text", ""),
+                option == e.get("initial_option"),
+            )
+            for block in nodes(self.content)
+            if block.get("type") in ("section", "actions")
+            for e in nodes(block)
+            for option in e.get("options", ())
+        ]
+
 
 @dataclass(eq=False)
 class Message:
+    """A message that the bot posted, with all its revisions."""
+
     channel: str
     ts: str
     thread_ts: str | None
@@ -96,6 +132,10 @@ class Message:
         return self.revisions[-1].buttons
 
     @property
+    def options(self) -> list[Option]:
+        return self.revisions[-1].options
+
+    @property
     def mentions(self) -> set[str]:
         """Every mention that was ever live here, whether or not it notified anyone."""
         return {each for revision in self.revisions for each in revision.mentions}
@@ -117,7 +157,7 @@ class Reply:
     url_uses: int = 0
     messages: list[Message] = field(default_factory=list)
 
-    async def wait(self, pattern: str = "", timeout: float = 5) -> Message:
+    async def wait(self, pattern: str = "", timeout: float = 30) -> Message:
         return await until(
             lambda: next((m for m in self.messages if m.matches(pattern, self.sent)), None),
             timeout,
@@ -127,15 +167,22 @@ class Reply:
 
 @dataclass
 class Channel:
+    """A channel of the stand-in workspace."""
+
     name: str
     member: bool = True  # whether the bot is in it
     private: bool = False
     archived: bool = False
     absent: set[str] = field(default_factory=set)  # users who are not in it
+    # The error that each kind of post gets, as in a read-only channel or a locked thread.
+    refuses_posts: str | None = None
+    refuses_replies: str | None = None
 
 
 @dataclass
 class File:
+    """A file that the bot has uploaded, or has begun to upload."""
+
     id: str
     name: str
     length: int

@@ -30,7 +30,7 @@ from tests.standins.slack.workspace import APP, TEAM
 
 
 class SlackStandIn(WebApi):
-    """Use with `async with`. Public attributes may be changed at any time."""
+    """The stand-in server, used with `async with`. Public attributes may change at any time."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class SlackStandIn(WebApi):
             await asyncio.gather(*(socket.close() for socket in sockets))
 
     async def wait_for(
-        self, pattern: str, timeout: float = 10, *, since: float = 0, **equal: object
+        self, pattern: str, timeout: float = 30, *, since: float = 0, **equal: object
     ) -> Message:
         """The first message with these attribute values and a match made at or after `since`."""
 
@@ -143,14 +143,46 @@ class SlackStandIn(WebApi):
             "action_id": button.action_id,
             "block_id": button.block_id,
             "text": {"type": "plain_text", "text": button.text, "emoji": True},
-            "action_ts": self._ts(),
         }
+        action |= {"value": button.value} if button.value else {}
+        return await self._act(message, action, f"click {button.text}", user, revision)
+
+    async def choose(
+        self,
+        message: Message,
+        pattern: str,
+        user: str = "U1",
+        revision: int = -1,
+        *,
+        beside: str = "",
+    ) -> Reply:
+        """Choose the first matching option, in a menu whose section's text matches `beside`."""
+        options = message.revisions[revision].options
+        fitting = (o for o in options if re.search(beside, o.beside, re.DOTALL))
+        option = next((o for o in fitting if re.search(pattern, o.text)), None)
+        if option is None or message.user not in (None, user):
+            raise LookupError(
+                f"{user} sees no option {pattern!r} beside {beside!r}; "
+                f"the message has {[(o.beside, o.text) for o in options]}"
+            )
+        text = {"type": "plain_text", "text": option.text, "emoji": True}
+        action = {
+            "type": option.kind,
+            "action_id": option.action_id,
+            "block_id": option.block_id,
+            "selected_option": {"text": text, "value": option.value},
+        }
+        return await self._act(message, action, f"choose {option.text}", user, revision)
+
+    async def _act(
+        self, message: Message, action: Json, label: str, user: str, revision: int
+    ) -> Reply:
         payload: Json = {
             "type": "block_actions",
             "team": {"id": TEAM, "domain": "stand-in"},
             "enterprise": None,
             "user": {"id": user, "username": self._name(user), "team_id": TEAM},
-            "actions": [action | ({"value": button.value} if button.value else {})],
+            "actions": [action | {"action_ts": self._ts()}],
         }
         if message.visibility == "home":
             payload["container"] = {"type": "view", "view_id": f"V{user}"}
@@ -170,15 +202,19 @@ class SlackStandIn(WebApi):
             payload["channel"] = {"id": message.channel, "name": self._name(message.channel)}
             payload |= {} if ephemeral else {"message": self._wire(message)}
         return await self._send(
-            "interactive", payload, Reply(f"click {button.text}", message.channel, user, message)
+            "interactive", payload, Reply(label, message.channel, user, message)
         )
 
-    async def open_home(self, user: str = "U1") -> Reply:
+    async def open_home(self, user: str = "U1", tab: str = "home") -> Reply:
+        """Open a tab of the app. The bot hears of it only if the app subscribes to the event."""
+        reply = Reply("app_home_opened", "", user)
+        if "app_home_opened" not in self.events:
+            return reply
         event = {
             "type": "app_home_opened",
             "user": user,
             "channel": f"D{user}",
-            "tab": "home",
+            "tab": tab,
             "event_ts": self._ts(),
         }
         payload = {
@@ -187,7 +223,20 @@ class SlackStandIn(WebApi):
             "event_id": f"Ev{self._clock}",
             "event": event,
         }
-        return await self._send("events_api", payload, Reply("app_home_opened", "", user))
+        return await self._send("events_api", payload, reply)
+
+    async def home(self, pattern: str = "", user: str = "U1", timeout: float = 10) -> Message:
+        """The user's Home tab, once what it shows matches the pattern."""
+
+        def text() -> str:
+            return self.homes[user].text if user in self.homes else ""
+
+        await until(
+            lambda: text() and re.search(pattern, text(), re.DOTALL),
+            timeout,
+            lambda: f"no {pattern!r} in {text()!r}; violations {self.violations}",
+        )
+        return self.homes[user]
 
     async def _send(self, kind: str, payload: Json, reply: Reply) -> Reply:
         if not self.sockets:

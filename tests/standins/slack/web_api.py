@@ -15,6 +15,8 @@ from tests.standins.slack.workspace import BOT, BOT_USER, TEAM, Workspace
 
 
 class WebApi(Workspace):
+    """A workspace that answers Slack's Web API methods, with their scopes and rate limits."""
+
     def __init__(self) -> None:
         super().__init__()
         self.rate_limit, self.burst = True, 4
@@ -91,6 +93,9 @@ class WebApi(Workspace):
 
     def _post(self, args: Json) -> Json:
         channel = self._channel(args["channel"], posting=True)
+        limits = self.channels.get(channel, Channel(""))
+        refusal = limits.refuses_replies if args.get("thread_ts") else limits.refuses_posts
+        need(not refusal, refusal or "")
         self._spend(f"chat.postMessage to {channel}", 1, self.burst)
         message = self._store(channel, args)
         return {"channel": channel, "ts": message.ts, "message": self._wire(message)}
@@ -183,6 +188,7 @@ class WebApi(Workspace):
                 "team_id": TEAM,
                 "name": self._name(user),
                 "deleted": False,
+                "tz": self.timezones.get(user, "America/Los_Angeles"),
                 "profile": profile,
             }
         }
@@ -259,6 +265,10 @@ class WebApi(Workspace):
             "invalid_arguments",
             "needs a user and a home view",
         )
+        need(self.has_home_tab, "not_enabled")
+        unknown = view.keys() - {"type", "blocks", "private_metadata", "callback_id", "external_id"}
+        need(not unknown, "invalid_arguments", f"a home view has no {unknown}")
+        need("blocks" in view, "invalid_arguments", "a view needs blocks")
         need(len(json.dumps(view)) <= 250_000, "view_too_large", "the view is over 250 kB")
         revision = self._revision({"blocks": view.get("blocks")}, home=True)
         self.homes.setdefault(

@@ -22,9 +22,14 @@ SCOPES += " channels:read groups:read channels:history groups:history im:history
 
 
 class Workspace:
+    """The state of the stand-in Slack workspace: its users, channels, messages and files."""
+
     def __init__(self) -> None:
         self.scopes = set(SCOPES.split())
+        self.has_home_tab = True
+        self.events = {"app_home_opened"}  # those that the app has subscribed to
         self.users = {"U1": "alice@example.com", "U2": "bob@example.com", "U3": "carol@example.com"}
+        self.timezones: dict[str, str] = {}  # {"U1": "Europe/Berlin"}
         self.groups: dict[str, list[str]] = {}  # {"S1": ["U2", "U3"]}
         self.channels = {"C1": Channel("gpu-alerts"), "C2": Channel("random", member=False)}
         self.messages: list[Message] = []
@@ -33,6 +38,13 @@ class Workspace:
         self.violations: list[str] = []
         self.file_ready_seconds = 1.0
         self._clock = 0
+
+    def install(self, manifest: Json) -> None:
+        """Give the app only the scopes, the tab and the events that its manifest asks for."""
+        self.scopes = set(manifest["oauth_config"]["scopes"]["bot"])
+        self.has_home_tab = manifest["features"]["app_home"].get("home_tab_enabled", False)
+        subscriptions = manifest.get("settings", {}).get("event_subscriptions", {})
+        self.events = set(subscriptions.get("bot_events", ()))
 
     def _ts(self) -> str:
         self._clock = max(self._clock + 1, time.time_ns() // 1000)

@@ -1,0 +1,1 @@
+"""Works out and reports the results of `gpuward scan`: who uses which GPUs."""

@@ -1,0 +1,1 @@
+"""Code that both the bot and the collector use: settings, units, clocks and service start-up."""
