@@ -54,6 +54,9 @@ class ProcessSource:
     # The job's output files according to the scheduler, for when srun pipes the output away.
     job_logs: Sequence[str] = ()
     from_the_start: bool = False
+    # The logs that were read for its job until this run reached a GPU. They are used only if the
+    # run exits before its own logs have been found, because /proc then no longer shows them.
+    logs_before_gpus: Sequence[str] = ()
 
     @property
     def id(self) -> str:
@@ -113,7 +116,10 @@ class ProcessSource:
             locations = named[0] if named else FileLocations()
         else:
             logs = search(lambda: self._streams(output))
-            logs = logs or search(lambda: self._through_srun(output)) or search(self._job_logs)
+            logs = logs or search(lambda: self._through_srun(output))
+            if not logs and self.logs_before_gpus and writer.has_exited():
+                logs = search(lambda: _logs_at(self.logs_before_gpus))
+            logs = logs or search(lambda: _logs_at(self.job_logs))
             logs += search(self._open_logs)
             logs += search(lambda: guess_logs(known_dirs, run.started))
             log_dirs = search(lambda: self._paths(self._option(_LOG_DIR_OPTIONS)))
@@ -136,10 +142,6 @@ class ProcessSource:
             hooked=bool(hook_dirs),
             error=next(iter(errors), None),
         )
-
-    def _job_logs(self) -> Iterator[LogFile]:
-        for path in self.job_logs:
-            yield from log_at(Path(path))
 
     def _event_logs(self, folders: Sequence[Path]) -> Iterator[LogFile]:
         """Yield the TensorBoard event files below these folders that this run wrote."""
@@ -220,6 +222,11 @@ class ProcessSource:
             if pid == pids[-1] and host.partition(".")[0] in _short_names(hosts):
                 return True
         return False
+
+
+def _logs_at(paths: Iterable[str]) -> Iterator[LogFile]:
+    for path in paths:
+        yield from log_at(Path(path))
 
 
 def _short_names(hosts: Sequence[str]) -> set[str]:

@@ -65,23 +65,27 @@ class NodeScope:
         self._started_at = began
         self._own_user = user_name(os.geteuid())
         self._gpu_jobs = GpuJobs(settings.node, began, has_collector)
+        self._logs_before_gpus: dict[str, list[str]] = {}  # by the id of a live training
 
     async def select(
         self, census: RunSnapshot, jobs: JobPoller, runs: FollowedRuns, *, no_gpus: bool
     ) -> Selection:
+        # A pod has no files that can be read before it has a run, or from afar.
+        gpu_jobs, replaced = ([], {}) if self._in_pods else self._gpu_jobs.select(census, jobs)
+        self._hand_over_logs(replaced, census, runs)
         sources: dict[str, RunSource] = {}
         for key, run in census.runs.items():
             followed = runs.get(key)
             lacks_log = run.job and followed and not followed.view.logs
             logs = jobs.logs_of(run.job.job, run.started) if run.job and lacks_log else []
-            sources[key] = ProcessSource(run, logs, from_the_start=run.started > self._started_at)
-        if self._in_pods:  # a pod has no files that can be read before it has a run, or from afar
+            is_new = run.started > self._started_at
+            sources[key] = ProcessSource(run, logs, is_new, self._logs_before_gpus.get(key, ()))
+        if self._in_pods:
             return Selection(sources, census.gpus, [*census.activity], census.complete)
-        gpu_jobs, replaced = self._gpu_jobs.select(census, jobs)
         sources |= {source.id: source for source in gpu_jobs}
         if not (no_gpus and self._follows_jobs):
             activity: list[Event] = [*census.activity]
-            return Selection(sources, census.gpus, activity, self._gpu_jobs.complete, replaced)
+            return Selection(sources, census.gpus, activity, self._gpu_jobs.complete, [*replaced])
         own_jobs = (
             FileSource.of_job(
                 job, WatchOptions(), from_the_start=(job.started or 0) > self._started_at
@@ -94,3 +98,13 @@ class NodeScope:
         sources |= {source.id: source for source in islice(own_jobs, _MAX_OWN_JOBS)}
         complete = jobs.no_scheduler or jobs.queue is not None
         return Selection(sources, census.gpus, [*census.activity], complete)
+
+    def _hand_over_logs(
+        self, replaced: dict[str, list[str]], census: RunSnapshot, runs: FollowedRuns
+    ) -> None:
+        """Remember a job's logs for its training. Of several trainings, any could own each log."""
+        for key in self._logs_before_gpus.keys() - census.runs.keys():
+            del self._logs_before_gpus[key]
+        for job_run, trainings in replaced.items():
+            if len(trainings) == 1 and (followed := runs.get(job_run)):
+                self._logs_before_gpus[trainings[0]] = list(followed.view.logs.values())

@@ -63,18 +63,24 @@ class GpuJobs:
         """Whether the scheduler has been asked about every job on this node."""
         return not any(each.is_being_looked_up for each in self._local.values())
 
-    def select(self, census: RunSnapshot, jobs: JobPoller) -> tuple[list[JobSource], list[str]]:
-        """Return the jobs to follow, and the ids of those whose training has just taken over."""
+    def select(
+        self, census: RunSnapshot, jobs: JobPoller
+    ) -> tuple[list[JobSource], dict[str, list[str]]]:
+        """Return the jobs to follow, and those whose trainings have just taken over.
+
+        The second result maps the id of each such job's run to the ids of its trainings.
+        """
         running = {found.daemon: found for found in census.batch_jobs}
         for key, found in running.items():
             self._local.setdefault(key, _LocalJob(found)).found = found
-        on_gpus = {run.job.job for run in census.runs.values() if run.job}
-        sources, replaced = [], []
+        on_gpus = {key: run.job.job for key, run in census.runs.items() if run.job}
+        sources, replaced = [], {}
         for key, local in list(self._local.items()):
             ids = [local.found.id, *((local.job.id, *local.job.aliases) if local.job else ())]
-            local.reached_gpus |= not on_gpus.isdisjoint(ids)
+            trainings = [run_id for run_id, job_id in on_gpus.items() if job_id in ids]
+            local.reached_gpus |= bool(trainings)
             if local.reached_gpus and local.source:
-                replaced.append(local.source.id)
+                replaced[local.source.id] = trainings
                 local.source = None
             # A job that has ended before its lookup did is still followed once, for its log.
             was_followed = local.source is not None

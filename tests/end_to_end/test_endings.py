@@ -149,7 +149,10 @@ async def test_scancel_and_requeue_are_told_apart_from_a_kill(slack, slurm, site
     ranks = [rank for job in jobs.values() for rank in await lab.ranks_of(job)]
     lab.place("gpu1", *([rank.pid] for rank in ranks))
     for (action, _), job in jobs.items():
-        await lab.bot.run_where(lambda run, job=job: run["job"] == job and run["step"])
+        # A job is listed with its step even before its process has been seen on a GPU.
+        await lab.bot.run_where(
+            lambda run, job=job: run["job"] == job and run["step"] and run["gpus"]
+        )
         slurm.command(*(["scancel"] if action == "cancel" else ["scontrol", "requeue"]), job)
     for (action, _), job in jobs.items():
         words = "was cancelled through its scheduler" if action == "cancel" else "was requeued"
