@@ -56,8 +56,11 @@ async def test_a_log_is_followed_through_srun(slurm, site):
     job = slurm.submit(" & ".join(lines.values()) + "; wait", "-w", "gpu1", "--gres=gpu:3")
     await lab.place_job(job, ranks=3)
     for step, name in enumerate(lines, start=1):
-        run = await lab.bot.run_where(lambda run, step=step: run["step"] == step)
-        assert str(slurm.folder / name) in run["logs"]
+        # Both are in the condition, because the other runs pass through this step too.
+        log = str(slurm.folder / name)
+        await lab.bot.run_where(
+            lambda run, s=step, log=log: run["step"] == s and log in run["logs"]
+        )
 
 
 async def test_the_scheduler_says_why_a_silent_run_ended(slurm, site):
