@@ -1,5 +1,7 @@
 """Declares the commands of `gpuward` and their options. A command's docstring is its help text."""
 
+import atexit
+import gc
 import os
 import sys
 from pathlib import Path
@@ -408,4 +410,7 @@ def main() -> None:
     # A run's name or log may contain characters that the terminal's encoding lacks.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
+    # Collecting garbage during imports and at the exit would take a fifth of a command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     app()
