@@ -32,7 +32,7 @@ async def test_one_array_task_and_one_pending_job_go_and_their_siblings_stay(slu
 
 
 async def test_two_nodes_are_signalled_together_or_not_at_all(slurm, site):
-    lab = await site(slurm)
+    lab = await site(slurm, collectors=2)
     job = slurm.submit(f"srun {lab.toy} --on_sigterm save --output_dir out", "-N2", "--gres=gpu:1")
     await lab.place_job(job, ranks=2)
     await lab.bot.run_where(lambda run: run["step"] and len(run["nodes"]) == 2)
@@ -52,7 +52,7 @@ async def test_two_nodes_are_signalled_together_or_not_at_all(slurm, site):
 
 
 async def test_a_node_that_was_lost_before_the_job_began_is_not_left_out(slurm, site):
-    lab = await site(slurm)
+    lab = await site(slurm, collectors=2)
     lab.collectors["gpu2"].kill()
     job = slurm.submit(f"srun {lab.toy} {SAVES}", "-N2", "--gres=gpu:1")
     await lab.place_job(job, ranks=2)
@@ -65,7 +65,7 @@ async def test_a_node_that_was_lost_before_the_job_began_is_not_left_out(slurm, 
 
 
 async def test_another_nodes_job_with_the_same_output_folder_does_not_end_the_wait(slurm, site):
-    lab = await site(slurm)
+    lab = await site(slurm, collectors=2)
     never, saver = (
         slurm.submit(f"{lab.toy} --output_dir out {options}", "-w", node, "--gres=gpu:1")
         for node, options in (("gpu1", ""), ("gpu2", "--save_every 20 --wait_for go"))
@@ -119,7 +119,7 @@ async def test_a_stale_button_does_not_hit_a_requeued_job(slurm, site, slack):
 async def test_from_a_login_node_it_stops_after_a_checkpoint_and_starts_no_other(
     slurm, site, launch
 ):
-    lab = await site(slurm, collectors=False)
+    lab = await site(slurm, collectors=0)
     train = f"{launch}{lab.toy} --on_sigterm half_save --output_dir out --save_every 100"
     job = slurm.submit(f"trap '' TERM; {train}", user="root")
     await lab.bot.run_where()

@@ -13,14 +13,13 @@ pytestmark = pytest.mark.heavy
     ["preparing", "signalling", "saving", "asking", "waiting", "killing", "ending_job", "ending"],
 )
 async def test_it_finishes_and_signals_at_most_once(slurm, site, stage):
-    lab = await site(slurm, {"cancel.save_timeout": 2 if stage == "asking" else 60})
+    settings = {"cancel.save_timeout": 2 if stage == "asking" else 60}
+    lab = await site(slurm, settings, program=["python", "-c", DYING_BOT, stage])
     how = {"asking": "save_and_linger", "waiting": "save --save_every 150"}.get(stage, "save")
     script = f"{lab.toy} --output_dir out --save_seconds 1 --on_sigterm {how}; sleep 600"
     job = slurm.submit(script, "-w", "gpu1", "--gres=gpu:1")
     await lab.place_job(job)
     bot = lab.bot
-    bot.kill()
-    await bot.start(program=["python", "-c", DYING_BOT, stage])
     await bot.run_where(lambda run: run["step"] and run["output_dirs"])
     await bot.cli("cancel", job, "--after-checkpoint" if stage == "waiting" else "--save")
     assert (bot.process.wait(30), stored_stage(bot)) == (-9, stage)

@@ -64,8 +64,8 @@ async def test_without_just_in_time_saving_after_its_next_checkpoint(machine):
 @pytest.mark.parametrize(
     ("scheduler", "launch", "options"),
     [
-        ("slurm", "", ["--gres=gpu:1"]),
-        ("slurm", "srun ", ["--gres=gpu:1"]),
+        ("slurm", "", ["-w", "gpu1", "--gres=gpu:1"]),
+        ("slurm", "srun ", ["-w", "gpu1", "--gres=gpu:1"]),
         ("grid_engine", "", ["-l", "gpu=1"]),
     ],
 )

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.heavy
 
 
 async def test_a_two_node_job_is_one_run_that_a_stopped_controller_does_not_end(slurm, site):
-    lab = await site(slurm)
+    lab = await site(slurm, collectors=2)
     job = slurm.submit(f"srun {lab.toy} --hang_at 30", "-N2", "--gres=gpu:1", "-J", "two nodes")
     await lab.place_job(job, ranks=2)
     run = await lab.bot.run_where(lambda run: run["step"] == 30 and len(run["nodes"]) == 2)
@@ -73,7 +73,7 @@ async def test_the_scheduler_says_why_a_silent_run_ended(slurm, site):
 
 
 async def test_a_login_node_follows_ones_own_jobs_through_their_logs(slurm, site):
-    lab = await site(slurm, {"rules.stall.after": 2}, collectors=False)
+    lab = await site(slurm, {"rules.stall.after": 2}, collectors=0)
     slurm.submit(lab.toy, user="nobody")
     job = slurm.submit(f"{lab.toy} --output_dir out --save_every 40 --hang_at 130", user="root")
     await lab.bot.prints("has stalled on gpu")

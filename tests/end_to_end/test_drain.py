@@ -8,7 +8,7 @@ pytestmark = pytest.mark.heavy
 
 
 async def test_a_drained_node_gets_no_job_until_it_is_undrained(slurm, site):
-    lab = await site(slurm)
+    lab = await site(slurm, collectors=2)
 
     async def all_are(status):
         return await lab.statuses("gpu1") == [status] * 4

@@ -46,12 +46,22 @@ async def test_installed_elsewhere_the_demo_and_serve_work(package, children, tm
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, sources)
     run(sys.executable, "-m", "venv", venv)
-    run(venv / "bin/pip", "install", "-c", ROOT / "constraints.txt", package(sources))
+    run(
+        venv / "bin/pip",
+        "install",
+        "--no-compile",
+        "-c",
+        ROOT / "constraints.txt",
+        package(sources),
+    )
     shutil.rmtree(sources)
     scratch.mkdir()
 
     def start(command):
-        log, env = tmp_path / f"{command}.log", {"TMPDIR": str(scratch)}
+        log, env = (
+            tmp_path / f"{command}.log",
+            {"TMPDIR": str(scratch), "PYTHONDONTWRITEBYTECODE": ""},
+        )
         return children.start([venv / "bin/gpuward", command], log=log, env=env, cwd=scratch), log
 
     (demo, demo_log), (serve, serve_log) = start("demo"), start("serve")

@@ -58,7 +58,7 @@ async def test_a_job_that_dies_before_it_uses_its_gpus(request, site, scheduler,
 
 
 async def test_a_job_stays_one_run_through_its_trainings(slurm, site):
-    lab = await site(slurm)
+    lab = await site(slurm, collectors=2)
     train = f"srun {lab.toy} --steps 20 --wait_for"
     script = f"{waits_for('go')}; {train} one; {waits_for('next')}; {train} two"
     job = slurm.submit(script, "-N2", "--gres=gpu:1")
@@ -82,7 +82,7 @@ async def test_a_job_stays_one_run_through_its_trainings(slurm, site):
 
 
 async def test_array_tasks_are_cancelled_and_requeued_one_by_one(slurm, site):
-    lab = await site(slurm)
+    lab = await site(slurm, collectors=2)
     array = slurm.submit(waits_for("go"), "--array=1-3", "--gres=gpu:1")
     tasks = [f"{array}_{number}" for number in (1, 2, 3)]
     for task in tasks:

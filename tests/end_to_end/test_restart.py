@@ -22,8 +22,8 @@ TRAINER = "--max_steps 40 --save_steps 10 --save_total_limit 2 --step_seconds 0.
 async def open_lab(request, place, children, tmp_path):
     cluster = None if place == "bare" else request.getfixturevalue(place)
     async with AsyncExitStack() as stack:
-        yield lambda settings=None: stack.enter_async_context(
-            restart_lab(cluster, children, tmp_path, settings)
+        yield lambda settings=None, **options: stack.enter_async_context(
+            restart_lab(cluster, children, tmp_path, settings, **options)
         )
 
 
@@ -88,7 +88,7 @@ async def test_grid_engine_reschedules_a_hung_job(open_lab):
 
 @pytest.mark.parametrize("place", ["slurm"])
 async def test_a_job_can_be_restarted_on_another_node(open_lab, slack):
-    lab = await open_lab(QUICK | slack_settings(slack))
+    lab = await open_lab(QUICK | slack_settings(slack), collectors=2)
     lab.train("--hang_at 30")
     stall = await slack.wait_for("stalled on gpu1", 60)
     offer = await (await slack.click(stall, "Restart…", "U2")).wait("scontrol requeue")
@@ -137,9 +137,7 @@ async def test_a_run_that_begins_again_is_stopped_before_its_first_save(open_lab
     + [("slurm", stage) for stage in ("killing", "ending_job", "starting", "releasing")],
 )
 async def test_a_bot_that_is_killed_starts_the_run_once(open_lab, stage):
-    lab = await open_lab(QUICK)
-    lab.bot.kill()
-    await lab.bot.start(program=["python", "-c", DYING_BOT, stage])
+    lab = await open_lab(QUICK, program=["python", "-c", DYING_BOT, stage])
     lab.train("--hang_at 30", GPUWARD_AUTO_RESTART="stall")
     await until(lambda: lab.bot.process.poll() == -9, 90, what=lambda: lab.bot.output)
     await lab.bot.start()

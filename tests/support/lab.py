@@ -1,4 +1,4 @@
-"""A bot on a head node, and a collector with stand-in GPUs on each of a real cluster's nodes."""
+"""A bot on a head node, and collectors with stand-in GPUs on a real cluster's nodes."""
 
 import shutil
 import socket
@@ -25,12 +25,14 @@ class Lab:
         self.toy = f"/usr/bin/python3 {shutil.copy(STANDINS / 'toy_train.py', cluster.folder)}"
         self.collectors, self._drivers, self._address = {}, {}, free_address()
 
-    async def start(self, settings=None, *, collectors=True):
+    async def start(self, settings=None, *, collectors=1, program=("gpuward",)):
+        """Start `program` as the bot, and a collector on each of the first `collectors` nodes."""
         head = {"collector.node": "head", "server.listen": self._address, "server.token": "secret"}
         head |= {"collector.interval": self._interval_s}
         settings = head | (settings or {})
-        self.bot = await Served(self._children, self._folder, settings, self.cluster.env).start()
-        for node in self.cluster.nodes if collectors else ():
+        self.bot = Served(self._children, self._folder, settings, self.cluster.env)
+        await self.bot.start(program=program)
+        for node in self.cluster.nodes[:collectors]:
             self._drivers[node] = NvmlStandIn(self._folder / node)
             self.place(node)
             self.collect(node)
@@ -83,7 +85,7 @@ class Lab:
 
     async def place_job(self, job, ranks=1):
         found = await self.ranks_of(job, ranks)
-        for node in self.cluster.nodes:
+        for node in self.collectors:
             here = [p for p in found if p.environ().get("SLURMD_NODENAME", node) == node]
             self.place(node, *([each.pid] for each in here))
         return found

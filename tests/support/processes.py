@@ -70,16 +70,17 @@ class Children:
 
 async def until(probe, timeout=40, *, what=None):
     """The first true value of `probe`, which may be async."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while True:
         found = probe()
         if inspect.isawaitable(found):
             found = await found
         if found:
             return found
-        if time.monotonic() > deadline:
+        if (waited_s := time.monotonic() - began) > timeout:
             raise TimeoutError(f"after {timeout} s: {what() if what else inspect.getsource(probe)}")
-        await asyncio.sleep(0.05)
+        # In a long wait, frequent probes would take CPU time from what is being waited for.
+        await asyncio.sleep(0.05 if waited_s < 3 else 0.2)
 
 
 def install_script(folder, name, body):

@@ -71,8 +71,9 @@ class RestartLab(Lab):
             self._children.start(f"exec {command}", log=log, cwd=self.folder, env=env)
         else:
             env = {"GPUWARD_RESUMES": "1"} | variables
-            is_slurm = isinstance(self.cluster, SlurmCluster)
-            options = ["--gres=gpu:1"] if is_slurm else ["-r", "y", "-l", "gpu=1", "-o", "job.log"]
+            options = ["-r", "y", "-l", "gpu=1", "-o", "job.log"]
+            if isinstance(self.cluster, SlurmCluster):
+                options = ["--gres=gpu:1", *(["-w", "gpu1"] if len(self.collectors) == 1 else [])]
             self.job = self.cluster.submit(job_script, *options, user=job_user, env=env)
 
     def trainers(self):
@@ -88,7 +89,7 @@ class RestartLab(Lab):
         """Keep the GPUs' readings in step with the trainers. A silent trainer looks hung."""
         shown = {}
         while True:
-            gpus = {node: [] for node in self.cluster.nodes}
+            gpus = {node: [] for node in self.collectors}
             for process in self.trainers():
                 with suppress(psutil.Error, OSError):
                     node = process.environ().get("SLURMD_NODENAME", self.cluster.nodes[0])
@@ -109,10 +110,10 @@ def _gpu_of(process):
 
 
 @asynccontextmanager
-async def restart_lab(cluster, children, folder, settings=None, **options):
+async def restart_lab(cluster, children, folder, settings=None, interval_s=0.25, **options):
     """A started `RestartLab`. With no cluster, it is one machine with no scheduler."""
-    lab = RestartLab(cluster or Workstation(folder / "work"), children, folder, **options)
-    await lab.start(settings)
+    lab = RestartLab(cluster or Workstation(folder / "work"), children, folder, interval_s)
+    await lab.start(settings, **options)
     driver = asyncio.create_task(lab.drive())
     try:
         yield lab

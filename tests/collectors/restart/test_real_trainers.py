@@ -25,9 +25,9 @@ async def hung(node, line, env=RESUME):
     return await node.new_run()
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-async def test_the_trainer_ends_with_the_weights_of_an_undisturbed_run(node, tmp_path, launcher):
-    command = f"{LAUNCHERS[launcher]} {HF}"
+# tests/end_to_end/test_restart.py compares the weights of a Trainer that has no launcher.
+async def test_two_ranks_end_with_the_weights_of_an_undisturbed_run(node, tmp_path):
+    command = f"{LAUNCHERS['torchrun']} {HF}"
     undisturbed = node.shell(f"{command} --output_dir out --step_seconds 0", cwd=tmp_path)
     await until(lambda: undisturbed.poll() is not None, 120)
     run = await hung(node, f"{command} {HANGING}")
