@@ -22,7 +22,8 @@ _HELLO_TIMEOUT_S = 10.0
 # The bot drops a connection that has been silent for this long. This is longer than the
 # collector's own timeout, so the collector is normally the first to disconnect and reconnect.
 _SILENCE_S = (frames.MISSED_PINGS + 1) * frames.PING_S
-_SWEEP_S = 5.0  # how often to look for silent connections
+_SWEEP_S = 5.0  # how often to look for connections that are silent, or need a keep-alive
+_KEEP_ALIVE_AFTER_PINGS = frames.MISSED_PINGS / 2  # half of the collector's timeout
 _SPARE_FILES = 100  # for the databases, Slack and HTTP requests
 
 
@@ -39,6 +40,8 @@ class _Connection(Peer):
         # When the wait for the next message began. It is None while the bot is busy with a message
         # or is throttling the collector, since that time is not the collector's silence.
         self.listening_since: float | None = None
+        self._answered_at = bus.clock()  # the time of the latest pong or keep-alive
+        self._keep_alive_task: asyncio.Task[None] | None = None
 
     async def serve(self, waited_s: float) -> None:
         """Accept the hello, then handle messages until the connection closes or is dropped.
@@ -70,6 +73,22 @@ class _Connection(Peer):
         if transport := self._request.transport:
             transport.abort()
 
+    def keep_alive(self, now: float) -> None:
+        """Show the collector that the bot is alive, if none of its pings has been read lately.
+
+        A ping waits behind the collector's events. If collectors gave up on a bot that is behind,
+        they would reconnect and send those events again, and the bot would never catch up.
+        """
+        is_due = now - self._answered_at > _KEEP_ALIVE_AFTER_PINGS * self.hello.ping_s
+        if is_due and (self._keep_alive_task is None or self._keep_alive_task.done()):
+            self._answered_at = now
+            self._keep_alive_task = asyncio.create_task(self._send_keep_alive())
+
+    async def _send_keep_alive(self) -> None:
+        # The WebSocket's own pong frame restarts a collector's timeout, and needs no reply.
+        with suppress(OSError):
+            await self._socket.pong()
+
     async def _handle_frame(self, frame: Frame | None) -> None:
         if isinstance(frame, Ping):
             await self._pong(frame.sent)
@@ -98,7 +117,8 @@ class _Connection(Peer):
             applied = self._latest_seq
         else:
             applied = node.seq if node.stream == self.hello.stream else -1
-        await _send(self._socket, Pong(sent=sent, time=self._bus.clock(), applied=applied))
+        now = self._answered_at = self._bus.clock()
+        await _send(self._socket, Pong(sent=sent, time=now, applied=applied))
 
     def _log_skipped(self, problem: str) -> None:
         """Log why an event was skipped, at most once per connection."""
@@ -157,7 +177,7 @@ class Collectors:
         self._bus.attach(connection.hello.node, connection.ask)
         self._check_file_limit()
         if self._sweep_timer is None:
-            self._release_silent_connections()
+            self._sweep()
         try:
             await connection.serve(self._bus.clock() - arrived)
         finally:
@@ -174,19 +194,22 @@ class Collectors:
                 f"{limit:,}",
             )
 
-    def _release_silent_connections(self) -> None:
-        """Release every silent connection, and schedule the next sweep if any connection remains.
+    def _sweep(self) -> None:
+        """Release the silent connections and keep the others alive. Repeats while any remains.
 
         One timer for all connections is much cheaper than a timeout on each message.
         """
-        cutoff = self._bus.clock() - _SILENCE_S
+        now = self._bus.clock()
+        cutoff = now - _SILENCE_S
         for connection in list(self._connected.values()):
             if connection.listening_since is not None and connection.listening_since < cutoff:
                 self._release(connection)
+            else:
+                connection.keep_alive(now)
         self._sweep_timer = None
         if self._connected:
             loop = asyncio.get_running_loop()
-            self._sweep_timer = loop.call_later(_SWEEP_S, self._release_silent_connections)
+            self._sweep_timer = loop.call_later(_SWEEP_S, self._sweep)
 
     def _release(self, connection: _Connection) -> None:
         """Drop the connection, and free its node name unless a newer connection has the name."""

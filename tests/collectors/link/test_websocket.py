@@ -79,6 +79,19 @@ async def test_a_collector_that_falls_silent_is_let_go(hub, cable, dial, monkeyp
 
 
 @pytest.mark.heavy
+async def test_a_collector_stays_connected_to_a_bot_that_is_behind(hub, dial, monkeypatch, caplog):
+    monkeypatch.setattr(bots_end, "_SWEEP_S", 0.05)
+    hub.may_publish.clear()
+    link = dial(ping_s=1)
+    await link.publish(ProgressEvent(**about(), step=1))
+    await connected(hub)
+    await asyncio.sleep(4)  # its pings wait behind the event for longer than its timeout
+    hub.may_publish.set()
+    await until(lambda: steps(hub))
+    assert "Cannot reach" not in caplog.text
+
+
+@pytest.mark.heavy
 async def test_what_is_sent_into_a_dead_connection_arrives_once(hub, cable, dial):
     link = dial(bot_url=cable.url, ping_s=0.3)
     for step in range(3):
