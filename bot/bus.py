@@ -23,7 +23,7 @@ from collectors.requests import Answer, Request
 
 log = logging.getLogger(__name__)
 
-_QUEUE_LENGTH = 10_000
+_QUEUE_LENGTH = 10_000  # each publisher may exceed this by one event
 _BATCH = 1000  # events per turn of the loop
 _TICK_S = 0.25
 # One poll of a node arrives as several messages. Waiting for them all evaluates the rules once.
@@ -54,7 +54,8 @@ class Bus:
         self.turn_observers: list[Callable[[Sequence[Event], Sequence[Change]], None]] = []
         self.has_notices = asyncio.Event()  # wakes the outbox
         self._recorder = recorder
-        self._queue: asyncio.Queue[Event] = asyncio.Queue(_QUEUE_LENGTH)
+        self._queue: asyncio.Queue[Event] = asyncio.Queue()
+        self._has_room = asyncio.Event()
         self._unstored: list[Change] = []
         self._store_failed = False
         self._dispatch_tasks: set[asyncio.Task[None]] = set()
@@ -68,8 +69,15 @@ class Bus:
         return self._store_failed
 
     async def publish(self, event: Event) -> None:
-        """Queue an event for the engine. Waits while the queue is full."""
-        await self._queue.put(masked(event))
+        """Queue an event for the engine, and then wait while the queue is full.
+
+        Waiting first, as `Queue.put` does, lets the same publishers take all the room each time.
+        The others would not be heard for minutes, and their nodes would be reported as down.
+        """
+        self._queue.put_nowait(masked(event))
+        if self._queue.qsize() >= _QUEUE_LENGTH:
+            self._has_room.clear()
+            await self._has_room.wait()
 
     def attach(self, node: str, ask: Ask | None) -> None:
         self._registry.attach(node, ask)
@@ -107,7 +115,7 @@ class Bus:
                 await asyncio.sleep(_GATHER_S if events and self._queue.empty() else 0)
         finally:
             self._answers_due_at = 0.0
-            self._turn(self._take_queued(_QUEUE_LENGTH))
+            self._turn(self._take_queued(self._queue.qsize()))
             self._snapshot(snapshots.store_all)
 
     def commit(self, changes: Iterable[Change]) -> None:
@@ -142,7 +150,10 @@ class Bus:
                 task.add_done_callback(self._dispatch_tasks.discard)
 
     def _take_queued(self, limit: int) -> list[Event]:
-        return [self._queue.get_nowait() for _ in range(min(limit, self._queue.qsize()))]
+        events = [self._queue.get_nowait() for _ in range(min(limit, self._queue.qsize()))]
+        if self._queue.qsize() < _QUEUE_LENGTH:
+            self._has_room.set()
+        return events
 
     def _turn(self, events: list[Event]) -> None:
         """One turn of the loop: apply the events, tick the engine, and commit the changes."""
