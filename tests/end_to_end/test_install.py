@@ -1,4 +1,4 @@
-"""The demo, after each way of installing."""
+"""The demo, after installing from a git URL, for which pip builds and installs a wheel."""
 
 import os
 import re
@@ -24,11 +24,6 @@ def run(*command):
     assert result.returncode == 0, result.stderr
 
 
-def as_wheel(sources):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", sources, sources)
-    return next(sources.glob("*.whl"))
-
-
 def as_git_url(sources):
     if not shutil.which("git"):
         pytest.skip("needs git")
@@ -38,8 +33,7 @@ def as_git_url(sources):
     return f"git+file://{sources}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-async def test_installed_elsewhere_the_demo_and_serve_work(package, children, tmp_path):
+async def test_installed_elsewhere_the_demo_and_serve_work(children, tmp_path):
     sources, venv, scratch = tmp_path / "sources", tmp_path / "venv", tmp_path / "scratch"
     for name in ("bot", "collectors"):
         shutil.copytree(ROOT / name, sources / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -52,7 +46,7 @@ async def test_installed_elsewhere_the_demo_and_serve_work(package, children, tm
         "--no-compile",
         "-c",
         ROOT / "constraints.txt",
-        package(sources),
+        as_git_url(sources),
     )
     shutil.rmtree(sources)
     scratch.mkdir()

@@ -39,9 +39,11 @@ async def resumed_once(lab):
 @BOTH
 @pytest.mark.parametrize("by", ["click", "policy"])
 async def test_a_hung_trainer_ends_with_the_weights_of_an_undisturbed_one(
-    open_lab, machine, slack, by
+    open_lab, machine, slack, place, by
 ):
-    lab = await open_lab(slack_settings(slack) | {"cancel.grace": "1s"})
+    # The default limit takes a minute and a half to pass, so only one case waits for it.
+    limit = {} if (by, place) == ("policy", "bare") else {"rules.stall.after": "30s"}
+    lab = await open_lab(slack_settings(slack) | {"cancel.grace": "1s"} | limit)
     variables = {"GPUWARD_AUTO_RESTART": "stall"} if by == "policy" else {}
     lab.train_for_real(TRAINER, 27, **variables)
     await lab.bot.run_where(lambda run: run["step"] == 27, 240)
