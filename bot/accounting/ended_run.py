@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from bot.state.gpu_time import Mix
-from bot.state.run import Run, with_label
+from bot.state.run import Run, with_label, with_variant
 from bot.text.cards import shorten
 from bot.text.endings import how_it_ended
 
@@ -63,7 +63,7 @@ class EndedRun:
 
     @property
     def display_name(self) -> str:
-        return f"{self.name} {self.variant}" if self.variant else self.name
+        return with_variant(self.name, self.variant)
 
     @property
     def title(self) -> str:

@@ -228,7 +228,7 @@ class Run(_Unstored):
     @property
     def display_name(self) -> str:
         """The name, with what tells the run from the others of its sweep."""
-        return f"{self.name} {self.variant}" if self.variant else self.name
+        return with_variant(self.name, self.variant)
 
     @property
     def title(self) -> str:
@@ -317,6 +317,11 @@ class Run(_Unstored):
     def ranks_on(self, use: GpuUse) -> list[Rank]:
         """Return the run's ranks that use this GPU."""
         return self.summary.on(use.node).ranks_on(use)
+
+
+def with_variant(name: str, variant: str) -> str:
+    """Return a run's name, followed by its variant if it has one."""
+    return f"{name} {variant}" if variant else name
 
 
 def with_label(name: str, label: str) -> str:
